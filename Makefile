@@ -13,9 +13,10 @@ FUZZ_S ?= 20
 PACKAGE := pyproject.toml setup.py $(wildcard kvstore/*/*.c)
 TESTS := test-vllm-servers test-core test-tiers test-cluster test-tools test-deploy test-vllm \
 	test-vllm-newest test-sglang test-dynamo
-TIER_TESTS := $(patsubst %,tests/test_%.py,backing disk disk_faults format)
-CLUSTER_TESTS := $(patsubst %,tests/test_%.py,cluster placement purge soak tenants)
-TOOL_TESTS := $(patsubst %,tests/test_%.py,bench diagnose loadtest locust plan top)
+# test-core takes every folder of tests/ that no other suite names, so none can be left out.
+TIER_TESTS := tests/store
+CLUSTER_TESTS := tests/shard
+TOOL_TESTS := tests/analysis tests/cli tests/loadtest
 SYSTEM := redis-server sglang-tools seaweedfs fio libibverbs chromium
 # With only loopback, for what binds every interface.
 apart = unshare --net --map-root-user sh -c 'ip link set lo up && exec $(1)'

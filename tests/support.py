@@ -107,6 +107,12 @@ def command(*arguments, **variables):
     return done
 
 
+def script(path, *arguments):
+    """The command that runs a file of the tests as a program, which can import their helpers."""
+    folders = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return ["env", f"PYTHONPATH={os.pathsep.join(folders)}", sys.executable, path, *arguments]
+
+
 def refusal(*flags):
     """Why `kvstore serve` does not start."""
     done = command("serve", "--memory", "1MiB", "--listen", "127.0.0.1:0", *flags)

@@ -6,7 +6,6 @@ import os
 import random
 import shutil
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -22,7 +21,7 @@ from kvstore.tiers.disk.budget import Budget
 from kvstore.tiers.disk.drive import Drive
 from kvstore.tiers.files import File
 from lower_tiers import Rig, flip, folder_bytes, open_disk, segments, served
-from support import KIB, MIB, chain, held, wait_until
+from support import KIB, MIB, chain, held, script, wait_until
 
 BLOCK = 16 * KIB
 KEYS = chain("stored", 240)
@@ -31,7 +30,7 @@ EIO = OSError(errno.EIO, "Input/output error")
 
 @pytest.fixture(scope="module")
 def crasher():
-    command = [sys.executable, Path(__file__).with_name("crasher.py")]
+    command = script(Path(__file__).with_name("crasher.py"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as process:
         yield process

@@ -19,6 +19,7 @@ from support import (
     checked_get,
     holding_at,
     put,
+    script,
     status,
     troubles,
     wait_until,
@@ -36,7 +37,7 @@ def victim(address, transport, operation, step, deadline_s):
 
 
 def start_victim(*arguments):
-    return child_process([sys.executable, __file__, *arguments], stdout=subprocess.PIPE)
+    return child_process(script(__file__, *arguments), stdout=subprocess.PIPE)
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ QWEN_CONFIG = {
     "vocab_size": 151936,
 }
 QWEN_TEXT = json.dumps(QWEN_CONFIG, indent=2)
-CHART = Path(__file__).parents[1] / "deploy/helm/kvstore"
+CHART = Path(__file__).parents[2] / "deploy/helm/kvstore"
 LINES = (
     '{"timestamp": 0, "input_length": 1000, "hash_ids": [7, 8]}\n'
     '{"timestamp": 500, "input_length": 1000, "hash_ids": [7, 9]}\n'

@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -34,6 +33,7 @@ from support import (
     need,
     put,
     refusal,
+    script,
     status,
     stop,
     troubles,
@@ -282,7 +282,7 @@ def test_a_partition_between_network_namespaces():
     isolate = ["unshare", "--net", "--map-root-user"]
     trial = subprocess.run([*isolate, "ip", "link"], capture_output=True)
     need(trial.returncode == 0 and redis_program(), "network namespaces, iproute2 and Redis")
-    scenario = [*isolate, sys.executable, Path(__file__).with_name("partition.py")]
+    scenario = [*isolate, *script(Path(__file__).with_name("partition.py"))]
     with child_process(scenario, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         printed = process.communicate(timeout=200)[0]
     assert process.returncode == 0, printed

@@ -18,7 +18,7 @@ TOKENS = list(range(100, 118))
 
 
 @pytest.mark.parametrize(
-    "case", json.loads(Path(__file__).with_name("golden_keys.json").read_text())
+    "case", json.loads((Path(__file__).parents[1] / "golden_keys.json").read_text())
 )
 def test_golden_vectors(case):
     assert [key.hex() for key in Namespace(**case["namespace"]).keys(**case["call"])] == case[

@@ -16,7 +16,7 @@ from kvstore_loadtest.bench.throughput import ThroughputRow
 from kvstore_loadtest.seaweed import weed_program
 from support import DEVICES, KVSTORE, MIB, command, need
 
-PEERS = Path(__file__).parents[1] / ".venv/peers"
+PEERS = Path(__file__).parents[2] / ".venv/peers"
 
 
 @pytest.mark.timeout(900)

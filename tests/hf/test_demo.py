@@ -16,7 +16,7 @@ from kvstore.local import child_process
 from small_models import small_model
 from support import KVSTORE, is_gone, wait_until
 
-CHECKOUT = Path(__file__).parents[1]
+CHECKOUT = Path(__file__).parents[2]
 pytestmark = pytest.mark.timeout(900)
 
 

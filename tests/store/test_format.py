@@ -24,7 +24,7 @@ CHAINS = {size: chain(size, 6) for size in (1, 100, 4096, 5000)}
 @pytest.mark.parametrize("tier", ["disk", "backing"])
 def test_what_any_release_stored_opens_whole(start_shard, tmp_path, version, tier):
     folder = tmp_path / tier
-    shutil.copytree(Path(__file__).parent / "formats" / str(version) / tier, folder)
+    shutil.copytree(Path(__file__).parents[1] / "formats" / str(version) / tier, folder)
     if tier == "disk":
         shard = start_shard(MIB, "--disk", f"{folder}:4MiB")
     else:
