@@ -12,7 +12,7 @@ setup(
             extra_link_args=["-pthread"],
             py_limited_api=True,
         )
-        for name in ("kvstore.tiers._table", "kvstore.transport._copy", "kvstore.wire._keys")
+        for name in ("kvstore.base._table", "kvstore.transport._copy", "kvstore.wire._keys")
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

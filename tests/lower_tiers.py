@@ -6,11 +6,11 @@ import numpy as np
 
 from kvstore.eviction.lru import TailFirstLru
 from kvstore.eviction.placement import PlacementPolicy
-from kvstore.shard.stack import Stack
-from kvstore.tiers import segment as seg
-from kvstore.tiers import views as v
-from kvstore.tiers.disk.spec import DiskSpec
-from kvstore.tiers.disk.tier import DiskTier
+from kvstore.store import segment as seg
+from kvstore.store import views as v
+from kvstore.store.disk.spec import DiskSpec
+from kvstore.store.disk.tier import DiskTier
+from kvstore.store.tiered_store import TieredStore
 from support import MIB, payload, wait_until
 
 
@@ -59,7 +59,7 @@ class Rig:
 
     def __init__(self, capacity_bytes, *tiers, **more):
         self.arena = v.page_buffer(capacity_bytes)
-        self.stack = Stack(self.arena, PlacementPolicy(), tiers, **more)
+        self.stack = TieredStore(self.arena, PlacementPolicy(), tiers, **more)
 
     def __enter__(self):
         return self

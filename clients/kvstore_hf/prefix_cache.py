@@ -11,11 +11,11 @@ import torch
 from transformers import DynamicCache, LogitsProcessor, LogitsProcessorList
 
 import kvstore
+from kvstore.base.throttled_log import ThrottledLog
 from kvstore.engine.choice import Choice, affordable_wait_s
 from kvstore.engine.fp8 import NAME as FP8_NAME
 from kvstore.engine.fp8 import Fp8
 from kvstore.engine.transfers import Transfers
-from kvstore.throttled_log import ThrottledLog
 from kvstore_hf.identity import change_marker, fingerprint
 from kvstore_hf.layout import CACHE_ARGUMENT, Layout, ReloadedLayer
 from kvstore_hf.obstacles import find_obstacle

@@ -12,8 +12,8 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 
 import kvstore
+from kvstore.base.limits import MAX_KEYS_PER_CALL
 from kvstore.engine.weights import WeightsChangedError
-from kvstore.limits import MAX_KEYS_PER_CALL
 from kvstore_sglang import identity, refusals, settings
 
 _log = logging.getLogger("kvstore.sglang")

@@ -7,8 +7,8 @@ from pathlib import Path
 from vllm import envs
 from vllm.lora.request import LoRARequest
 
+from kvstore.base.throttled_log import ThrottledLog
 from kvstore.engine import weights
-from kvstore.throttled_log import ThrottledLog
 
 MAX_ADAPTERS = 65_536
 

@@ -11,9 +11,9 @@ from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 import kvstore
+from kvstore.base.limits import MAX_KEYS_PER_CALL
 from kvstore.engine.weights import WeightsChangedError
 from kvstore.keys import part_keys
-from kvstore.limits import MAX_KEYS_PER_CALL
 from kvstore_vllm import identity
 from kvstore_vllm.adapters import Adapters
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from kvstore.client.survey import try_way
-from kvstore.tiers.files import File
+from kvstore.base.units import format_size
+from kvstore.client.inspection import check_transport
+from kvstore.store.direct_io import File
 from kvstore.transport.ucx import hardware
 from kvstore.transport.ucx.agent import UcxError, find_library
 from kvstore.transport.ucx.staging import MAX_SLOTS, SLOT_BYTES
-from kvstore.units import format_size
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials, RefusedError, sign_in
 from kvstore.wire.deadline import Deadline
@@ -73,7 +73,7 @@ def find_shards(seed: Address, credentials: Credentials) -> list[Address]:
 def check_shard(address: Address, credentials: Credentials) -> Check:
     name = f"Shard {address}"
     try:
-        way = try_way(address, "auto", credentials)
+        way = check_transport(address, "auto", credentials)
     except RefusedError as error:
         return Check(name, "broken", str(error), "give a tenant's token in KVSTORE_TOKEN")
     except OSError as error:
@@ -89,7 +89,7 @@ def check_shard(address: Address, credentials: Credentials) -> Check:
         return Check(name, "slow", found, "start it with --ucx, on a host with an RDMA device")
     remedy = "check the fabric with ib_write_bw, and UCX_TLS and UCX_NET_DEVICES on both hosts"
     try:
-        try_way(address, "ucx", credentials)
+        check_transport(address, "ucx", credentials)
     except OSError as error:
         found += f". {error}"
     return Check(name, "slow", found, remedy)

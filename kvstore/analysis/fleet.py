@@ -1,10 +1,10 @@
 """A trace as a tier meets it, behind a router and replicas that each keep an LRU cache."""
 
-from collections import OrderedDict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kvstore.analysis.trace import Request
+from kvstore.base.prefix_lru import Lru, leading
 
 # The `kv` router passes over a replica that has taken in this much more than the mean.
 _MOST_LOAD = 1.25
@@ -25,29 +25,6 @@ class Step(NamedTuple):
     local_blocks: int
     # What the replica gives up for it, heads first.
     dropped: list[int]
-
-
-def leading(chain: Sequence[int], blocks: Container[int], start: int = 0) -> int:
-    """Where the run of the chain's blocks that begins at `start` ends."""
-    while start < len(chain) and chain[start] in blocks:
-        start += 1
-    return start
-
-
-class Lru(OrderedDict[int, None]):
-    def __init__(self, capacity_blocks: int) -> None:
-        super().__init__()
-        self.capacity_blocks = capacity_blocks
-        self.written_blocks = 0
-
-    def store(self, chain: Sequence[int]) -> list[int]:
-        """Returns what it pushes out, heads first. A chain's tail goes before its head."""
-        before = len(self)
-        for block in reversed(chain):
-            self[block] = None
-            self.move_to_end(block)
-        self.written_blocks += len(self) - before
-        return [self.popitem(last=False)[0] for _ in range(len(self) - self.capacity_blocks)][::-1]
 
 
 def play(trace: Iterable[Request], fleet: Fleet) -> Iterator[Step]:

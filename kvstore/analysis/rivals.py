@@ -4,7 +4,8 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from kvstore.analysis.fleet import Lru, Step, leading
+from kvstore.analysis.fleet import Step
+from kvstore.base.prefix_lru import Lru, leading
 
 
 class LazyLru:

@@ -7,11 +7,11 @@ from itertools import compress, islice
 import numpy as np
 
 from kvstore.analysis.fleet import Step
-from kvstore.cluster.placement import Placement
+from kvstore.base.arrays import Flags
+from kvstore.base.rendezvous import RendezvousHash
 from kvstore.eviction.policy import Arrival, Cause, Policy, Use, has_room
 from kvstore.keys import KEY_BYTES
 from kvstore.wire import shard_pb2 as pb
-from kvstore.wire.packed import Flags
 
 
 def keys_of(blocks: Sequence[int]) -> bytes:
@@ -35,7 +35,7 @@ class ClusterModel:
     ) -> None:
         self._shards = [_Shard(make_policy(), capacity_blocks // shards) for _ in range(shards)]
         self._reports = reports
-        placement = Placement([pb.Member(id=name, weight=1) for name in shard_ids(shards)], 1)
+        placement = RendezvousHash([pb.Member(id=name, weight=1) for name in shard_ids(shards)], 1)
         owners = placement.rank(keys_of(range(highest_block + 1)), 1)[:, 0]
         self._owners = [self._shards[owner] for owner in owners.tolist()]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kvstore.limits import MAX_KEYS_PER_CALL
+from kvstore.base.limits import MAX_KEYS_PER_CALL
 
 BLOCK_TOKENS = 512
 MAX_LINE_BYTES = 8 << 20

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from kvstore.base.limits import MAX_BLOCK_BYTES
+from kvstore.base.units import format_size, parse_size
 from kvstore.cli.options import FILE, json_option, need, option, show
-from kvstore.limits import MAX_BLOCK_BYTES
-from kvstore.units import format_size, parse_size
 
 _MAX_CLIENTS = 64
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
+from kvstore.base.units import parse_size
 from kvstore.cli.options import ADDRESS, FILE, json_option, option, show
-from kvstore.units import parse_size
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
 
 

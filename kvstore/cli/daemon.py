@@ -3,7 +3,7 @@
 import logging
 import resource
 
-from kvstore.json_log import log_as_json
+from kvstore.base.json_log import log_as_json
 
 
 def prepare_to_serve(log_format: str = "text") -> None:

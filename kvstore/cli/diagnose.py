@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import click
 
+from kvstore.base.units import parse_duration
 from kvstore.cli.options import SECRET, json_option, option, show
-from kvstore.units import parse_duration
 
 _SCRAPED_S, _QUERIED_S = 30.0, 900.0
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import click
 
+from kvstore.base.units import parse_size
 from kvstore.cli.options import option
 from kvstore.cli.remote import calling, with_credentials
-from kvstore.units import parse_size
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
 from kvstore.wire.control import Credentials
 
@@ -20,7 +20,7 @@ _COLOURS = {"ok": "green", "absent": "dim", "slow": "yellow", "broken": "red"}
 
 def _folder(text: str) -> Path:
     """With or without the size that `serve` wants."""
-    from kvstore.tiers.disk.spec import DiskSpec
+    from kvstore.store.disk.spec import DiskSpec
 
     try:
         return DiskSpec.parse(text).folder
@@ -53,7 +53,7 @@ def doctor(
     from rich.text import Text
 
     from kvstore.analysis import doctor
-    from kvstore.client.survey import SHARDS_AT_ONCE
+    from kvstore.client.inspection import SHARDS_AT_ONCE
 
     here = [Path.cwd()] if os.access(".", os.W_OK) else []
     checks = [*doctor.check_host(memory), *map(doctor.check_folder, folders or here)]

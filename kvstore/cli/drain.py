@@ -5,8 +5,8 @@ import time
 
 import click
 
+from kvstore.base.units import format_size
 from kvstore.cli.remote import calling, with_credentials
-from kvstore.units import format_size
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials, call

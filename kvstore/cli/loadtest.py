@@ -11,10 +11,10 @@ from typing import Any
 
 import click
 
+from kvstore.base.units import parse_duration
 from kvstore.cli.options import ADDRESS, model_option, need, option, show
 from kvstore.cli.remote import with_credentials
 from kvstore.cli.vllm import need_vllm
-from kvstore.units import parse_duration
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
 from kvstore.wire.control import Credentials
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import click
 
+from kvstore.base.units import parse_size
 from kvstore.cli.options import json_option, model_option, need, option, show
 from kvstore.transport.ucx.agent import UcxError, find_library
 from kvstore.transport.ucx.hardware import has_rdma, rdma_variables
-from kvstore.units import parse_size
 
 _LEAST_BYTES = 2 << 20
 

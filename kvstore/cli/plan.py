@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from kvstore.analysis.plan.figures import ACCELERATORS, MEASURED, parse_rate
+from kvstore.base.limits import MAX_REPLICAS
+from kvstore.base.units import parse_duration
 from kvstore.cli.options import FILE, json_option, need, option, show
-from kvstore.limits import MAX_REPLICAS
-from kvstore.units import parse_duration
 
 _KV_VALUE_BYTES = {"auto": None, "fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from kvstore.base.units import format_size, parse_duration, parse_size
 from kvstore.cli.daemon import prepare_to_serve
 from kvstore.cli.options import ADDRESS, FILE, SECRET, option
-from kvstore.cluster.statefulset import Pod
-from kvstore.tiers.disk.spec import DiskSpec
-from kvstore.units import format_size, parse_duration, parse_size
+from kvstore.shard.cluster.statefulset import Pod
+from kvstore.store.disk.spec import DiskSpec
 from kvstore.wire.address import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from kvstore.analysis import POLICIES, ROUTERS
+from kvstore.base.limits import MAX_BLOCKS, MAX_REPLICAS, MAX_SHARDS
+from kvstore.base.units import format_size, parse_size
 from kvstore.cli.options import FILE, json_option, option, show
-from kvstore.limits import MAX_BLOCKS, MAX_REPLICAS, MAX_SHARDS
-from kvstore.units import format_size, parse_size
 
 _BLOCKS = click.IntRange(0, MAX_BLOCKS)
 

@@ -5,8 +5,8 @@ import sys
 
 import click
 
+from kvstore.base.units import parse_duration
 from kvstore.cli.options import json_option, option, show
-from kvstore.units import parse_duration
 
 
 @click.command()

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
+from kvstore.base.printable import printable
+from kvstore.base.units import format_duration, format_size
 from kvstore.cli.remote import calling, plain, with_credentials
-from kvstore.client.survey import SHARDS_AT_ONCE, Peer, ask_peers, try_way
-from kvstore.printable import printable
-from kvstore.units import format_duration, format_size
+from kvstore.client.inspection import SHARDS_AT_ONCE, Peer, ask_peers, check_transport
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
 from kvstore.wire.control import Credentials, read_status
@@ -48,7 +48,7 @@ def _find_paths(addresses: list[Address], credentials: Credentials) -> dict[str,
 
     def find(address: Address) -> str | None:
         try:
-            return try_way(address, "auto", credentials).transport
+            return check_transport(address, "auto", credentials).transport
         except OSError:
             return None
 

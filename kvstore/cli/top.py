@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from kvstore.base.printable import printable
+from kvstore.base.units import format_duration, format_size, parse_duration
 from kvstore.cli.options import option, show
 from kvstore.cli.remote import calling, with_credentials
 from kvstore.cli.top_sample import Level, Sample, Sampler
-from kvstore.printable import printable
-from kvstore.units import format_duration, format_size, parse_duration
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
 from kvstore.wire.control import Credentials
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 
-from kvstore.client.fleet import Fleet
-from kvstore.client.spread import Spread
-from kvstore.client.survey import Peer, ask_peers
+from kvstore.client.cluster_view import ClusterView
+from kvstore.client.inspection import Peer, ask_peers
+from kvstore.client.scatter_gather import ScatterGather
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials, read_status
@@ -72,12 +72,12 @@ class Sampler:
         self._address = address
         self._doors = [address]
         self._peers = self._peers_of(address)
-        self._fleet: Fleet | None = None
+        self._fleet: ClusterView | None = None
         self._saved_s_per_byte: dict[str, float] = {}
         answers = [answer for _, _, answer in self._peers if answer]
         # Speeds are told only to a tenant, and say nothing of the other tenants' bytes.
         if all(len(answer.tenants) <= 1 for answer in answers):
-            self._fleet = Fleet([address], "tcp", credentials, _TIMEOUT_S)
+            self._fleet = ClusterView([address], "tcp", credentials, _TIMEOUT_S)
 
     def close(self) -> None:
         if self._fleet:
@@ -151,7 +151,9 @@ class Sampler:
     def _profiles(self) -> Sequence[pb.Profile]:
         if not self._fleet:
             return []
-        return Spread(self._fleet).locate(pb.Locate(), Deadline.allowing(_TIMEOUT_S)).profiles
+        return (
+            ScatterGather(self._fleet).locate(pb.Locate(), Deadline.allowing(_TIMEOUT_S)).profiles
+        )
 
     def _value(self, read_bytes: float) -> tuple[float, float]:
         values = [read_bytes * each for each in self._saved_s_per_byte.values()]

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from kvstore.limits import MAX_BLOCK_BYTES
+from kvstore.base.arrays import Numbers
+from kvstore.base.limits import MAX_BLOCK_BYTES
 from kvstore.transport.contract import ClientEnd
-from kvstore.wire.packed import Numbers
 
 _PLAIN = (bytes, bytearray, memoryview)
 _NOT_CONTIGUOUS = "a block must be contiguous in memory: use .contiguous() or np.ascontiguousarray"

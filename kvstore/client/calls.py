@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvstore.base.arrays import Flags, Numbers
+from kvstore.base.labels import ANY_MODEL, Labels
+from kvstore.base.limits import MAX_LEASE_S
 from kvstore.client.buffers import Buffers
-from kvstore.client.link import Link
+from kvstore.client.shard_client import ShardClient
 from kvstore.keys import KEY_BYTES
-from kvstore.labels import ANY_MODEL, Labels
-from kvstore.limits import MAX_LEASE_S
 from kvstore.transport.contract import ClientEnd
 from kvstore.wire import packed
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.channel import Channel
 from kvstore.wire.deadline import SLOWEST_BYTES_PER_S, Deadline
-from kvstore.wire.packed import Flags, Numbers, ProtocolError
+from kvstore.wire.packed import ProtocolError
 
 _KEYS_PER_ROUND = 1024
 # The shard gives up on a lower tier before we would give up on the shard.
@@ -34,7 +35,7 @@ class Origin(NamedTuple):
     kind: "pb.PutKind.ValueType" = pb.NEW
 
 
-def look_up(link: Link, keys: bytes, deadline: Deadline) -> int:
+def look_up(link: ShardClient, keys: bytes, deadline: Deadline) -> int:
     request = pb.Request()
     request.lookup.keys = keys
 
@@ -45,7 +46,7 @@ def look_up(link: Link, keys: bytes, deadline: Deadline) -> int:
 
 
 def probe(
-    link: Link, keys: bytes, other_keys: bytes, deadline: Deadline, were_read: bool = False
+    link: ShardClient, keys: bytes, other_keys: bytes, deadline: Deadline, were_read: bool = False
 ) -> Flags | None:
     """Which of both are there, or None in trouble. Only `keys` count as looked up."""
     request = pb.Request(probe=pb.Probe(keys=keys, other_keys=other_keys, were_read=were_read))
@@ -63,7 +64,7 @@ def probe(
     return present
 
 
-def ask(link: Link, request: pb.Request, answer: str, deadline: Deadline) -> pb.Reply | None:
+def ask(link: ShardClient, request: pb.Request, answer: str, deadline: Deadline) -> pb.Reply | None:
     """An exchange of one frame each way. None in trouble."""
     replies = []
 
@@ -76,7 +77,7 @@ def ask(link: Link, request: pb.Request, answer: str, deadline: Deadline) -> pb.
 
 
 def read(
-    link: Link,
+    link: ShardClient,
     keys: bytes,
     buffers: Buffers,
     positions: Numbers,
@@ -125,7 +126,7 @@ def read(
 
 
 def write(
-    link: Link,
+    link: ShardClient,
     keys: bytes,
     buffers: Buffers,
     positions: Numbers,

@@ -11,17 +11,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from kvstore.base.labels import model_tag
+from kvstore.base.limits import MAX_LEASE_S, MAX_SHARDS, MAX_TOKEN_BYTES
 from kvstore.client import calls
 from kvstore.client.buffers import Buffers, HostBuffers, as_buffers
-from kvstore.client.fleet import Fleet, Shards
-from kvstore.client.link import Link
+from kvstore.client.cluster_view import ClusterView, LiveShards
+from kvstore.client.connection_pool import TRANSPORTS
 from kvstore.client.replica import Replica
-from kvstore.client.route import TRANSPORTS
+from kvstore.client.scatter_gather import ScatterGather
 from kvstore.client.scoring import Profile, Prompt, Score, describe, score
-from kvstore.client.spread import Spread
+from kvstore.client.shard_client import ShardClient
 from kvstore.keys import KEY_BYTES, Namespace, model_of
-from kvstore.labels import model_tag
-from kvstore.limits import MAX_LEASE_S, MAX_SHARDS, MAX_TOKEN_BYTES
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
 from kvstore.wire.control import Credentials
@@ -63,7 +63,7 @@ def connect(
     if tls := tls or Tls.from_variables():
         _ = tls.client_context  # a bad file is the caller's mistake
     addresses = list(dict.fromkeys(map(Address.parse, seeds)))
-    return Client(Fleet(addresses, transport, Credentials(token, tls), timeout_s))
+    return Client(ClusterView(addresses, transport, Credentials(token, tls), timeout_s))
 
 
 class Client:
@@ -72,9 +72,9 @@ class Client:
     `deadline_s`, where given, bounds the whole call.
     """
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: ClusterView) -> None:
         self._fleet = fleet
-        self._spread = Spread(fleet)
+        self._spread = ScatterGather(fleet)
         self._closer = weakref.finalize(self, fleet.close)
 
     def __enter__(self) -> Self:
@@ -94,7 +94,7 @@ class Client:
     def lookup(self, keys: Sequence[bytes], *, deadline_s: float | None = None) -> int:
         """How many leading blocks are there."""
         packed_keys, deadline = pack_keys(keys), self._deadline(deadline_s)
-        if isinstance(reached := self._fleet.reach(deadline), Link):
+        if isinstance(reached := self._fleet.reach(deadline), ShardClient):
             return calls.look_up(reached, packed_keys, deadline)
         return self._spread.look_up(reached, packed_keys, deadline) if packed_keys else 0
 
@@ -113,7 +113,7 @@ class Client:
         packed_keys = pack_keys(keys)
         buffers = as_buffers(into, len(keys), writable=True)
         deadline = self._deadline(deadline_s, buffers)
-        if isinstance(link := self._fleet.reach(deadline), Shards):
+        if isinstance(link := self._fleet.reach(deadline), LiveShards):
             return len(keys) and self._spread.read(link, packed_keys, buffers, deadline, reported)
 
         def read(first: int, stop: int) -> int:
@@ -151,7 +151,7 @@ class Client:
             kind=pb.REPORTED if reported else pb.NEW,
         )
         deadline = self._deadline(deadline_s, buffers)
-        if isinstance(reached := self._fleet.reach(deadline), Link):
+        if isinstance(reached := self._fleet.reach(deadline), ShardClient):
             return calls.write(
                 reached, packed_keys, buffers, np.arange(len(keys)), origin, deadline
             )
@@ -213,7 +213,7 @@ class Client:
         return Deadline(time.monotonic() + deadline_s, timeout_s)
 
 
-def _worth_two_streams(link: Link, buffers: Buffers) -> bool:
+def _worth_two_streams(link: ShardClient, buffers: Buffers) -> bool:
     """One TCP stream is bound by the shard's sending core, and leaves ours waiting."""
     return (
         link.transport == "tcp"

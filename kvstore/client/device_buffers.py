@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from kvstore.base.arrays import Numbers
 from kvstore.client.buffers import Buffers, select_parts
 from kvstore.transport.contract import ClientEnd
-from kvstore.transport.cutting import windows
-from kvstore.wire.packed import Numbers
+from kvstore.transport.windows import windows
 
 WINDOW_BYTES = 32 << 20
 

@@ -13,16 +13,16 @@ from typing import Self
 
 import numpy as np
 
+from kvstore.base.arrays import KEY, Flags, Numbers
+from kvstore.base.limits import MAX_CHANGES_PER_REPORT, MAX_KEYS_PER_CALL
 from kvstore.client import calls
-from kvstore.client.fleet import Fleet, Shards
-from kvstore.client.link import HEARTBEAT_S, HEARTBEATS_PER_S, RETRY_S, Link
-from kvstore.client.spread import Spread
+from kvstore.client.cluster_view import ClusterView, LiveShards
+from kvstore.client.scatter_gather import ScatterGather
+from kvstore.client.shard_client import HEARTBEAT_S, HEARTBEATS_PER_S, RETRY_S, ShardClient
 from kvstore.keys import part_keys
-from kvstore.limits import MAX_CHANGES_PER_REPORT, MAX_KEYS_PER_CALL
 from kvstore.wire import packed
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.deadline import Deadline
-from kvstore.wire.packed import KEY, Flags, Numbers
 
 # All that wait go out in one report.
 MAX_WAITING_CHANGES = MAX_CHANGES_PER_REPORT
@@ -50,7 +50,7 @@ class Replica:
     blocks to `put`, with `reported=True`.
     """
 
-    def __init__(self, fleet: Fleet, spread: Spread, profile: pb.Profile) -> None:
+    def __init__(self, fleet: ClusterView, spread: ScatterGather, profile: pb.Profile) -> None:
         self._fleet = fleet
         self._spread = spread
         self._profile = profile
@@ -65,8 +65,8 @@ class Replica:
         self._held: set[bytes] = set()
         self._overflowed = False
         # The shards that know all that we hold, and the fleet that those keys were placed on.
-        self._informed: set[Link] = set()
-        self._links: list[Link] = []
+        self._informed: set[ShardClient] = set()
+        self._links: list[ShardClient] = []
         self._digest = 0
         self._inform_at = 0.0
         self._thread = threading.Thread(target=self._work, name="kvstore-report", daemon=True)
@@ -177,7 +177,7 @@ class Replica:
                 while self._waiting:
                     self._take().go_unheard()
 
-    def _inform(self, shards: Shards) -> None:
+    def _inform(self, shards: LiveShards) -> None:
         """Shards that are new, have forgotten us or missed a change hear all that we hold."""
         with self._lock:
             digest = self._fleet.topology.digest
@@ -192,7 +192,7 @@ class Replica:
         keys = self._stored_keys(held)
         shares = shards.owned(keys)
 
-        def inform(link: Link) -> None:
+        def inform(link: ShardClient) -> None:
             own = keys[shares.get(link, np.arange(0))]
             for first in range(0, len(own) or 1, _HELD_KEYS_PER_REPORT):
                 some = own[first : first + _HELD_KEYS_PER_REPORT].tobytes()
@@ -204,11 +204,11 @@ class Replica:
         if not self._informed.issuperset(links):
             self._inform_at = time.monotonic() + HEARTBEAT_S
 
-    def _tell(self, shards: Shards, to_all: bool) -> None:
+    def _tell(self, shards: LiveShards, to_all: bool) -> None:
         changes = list(self._take_some())
         try:
             to_all |= any(not change.blocks for change in changes)
-            sent: dict[Link, list[tuple[int, Numbers, pb.Change]]] = {
+            sent: dict[ShardClient, list[tuple[int, Numbers, pb.Change]]] = {
                 link: [] for link in shards.links if to_all
             }
             for number, change in enumerate(changes):
@@ -238,7 +238,7 @@ class Replica:
                 yield self._take()
 
     def _send(
-        self, link: Link, changes: list[tuple[int, Numbers, pb.Change]], wanted: list[Flags]
+        self, link: ShardClient, changes: list[tuple[int, Numbers, pb.Change]], wanted: list[Flags]
     ) -> None:
         answer = link in self._informed and self._report(link, [told for *_, told in changes])
         answers = list(answer.wanted) if answer else []
@@ -249,7 +249,7 @@ class Replica:
             wanted[number][at[np.frombuffer(flags, np.uint8) != 0] // self._width] = True
 
     def _report(
-        self, link: Link, changes: list[pb.Change], afresh: bool = False
+        self, link: ShardClient, changes: list[pb.Change], afresh: bool = False
     ) -> pb.Reported | None:
         lasts_ms = 0 if self._closed else math.ceil(_MISSED_REPORTS * self._pause_s() * 1000)
         with self._lock:

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+from kvstore.base.limits import MAX_KEYS_PER_CALL, MAX_PROFILE_BYTES, MAX_REPLICAS
 from kvstore.keys import Namespace, part_keys
-from kvstore.limits import MAX_KEYS_PER_CALL, MAX_PROFILE_BYTES, MAX_REPLICAS
 from kvstore.wire import shard_pb2 as pb
 
 Locator = Callable[[pb.Locate], pb.Located]

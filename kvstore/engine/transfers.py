@@ -11,11 +11,11 @@ from typing import Literal
 
 import torch
 
+from kvstore.base.limits import MAX_KEYS_PER_CALL
 from kvstore.client import Client
 from kvstore.engine.choice import SLACK_S, UNWEIGHED_SLACK_S
 from kvstore.engine.fp8 import Fp8
 from kvstore.engine.lane import Lane, Rearrange
-from kvstore.limits import MAX_KEYS_PER_CALL
 from kvstore.wire.deadline import SLOWEST_BYTES_PER_S
 
 STAGING_BYTES = 512 << 20

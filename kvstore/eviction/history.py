@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvstore.tiers.catalogue import widened
-from kvstore.tiers.index import Index
-from kvstore.wire.packed import KEY, Numbers
+from kvstore.base.arrays import KEY, Numbers, widened
+from kvstore.base.key_index import KeyIndex
 
 _SAMPLE_NODES = 4096
 _FORGOTTEN_SHARE = 0.25
@@ -41,7 +40,7 @@ class History:
         self.now = 0
         # Nodes that have a slot.
         self.stored = 0
-        self._index = Index()
+        self._index = KeyIndex()
         self.find: Callable[[bytes], Numbers] = self._index.find
         self._births = 0
         self._end = 1

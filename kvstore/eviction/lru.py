@@ -6,9 +6,9 @@ from itertools import chain as one_after_another
 
 import numpy as np
 
+from kvstore.base.arrays import Flags, Numbers
 from kvstore.eviction.policy import Arrival, Use
 from kvstore.keys import KEY_BYTES
-from kvstore.wire.packed import Flags, Numbers
 
 _PARKED = -1
 

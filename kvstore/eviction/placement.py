@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from kvstore.base.arrays import Flags, Numbers
 from kvstore.eviction.history import History
 from kvstore.eviction.kinds import KINDS, LAST, MAX_REUSES, kinds_by_reuses, kinds_of
 from kvstore.eviction.policy import Arrival, Cause, Use
 from kvstore.eviction.reuse import BANDS, Reals, Reuse, bands_of
 from kvstore.eviction.rings import Rings
-from kvstore.wire.packed import Flags, Numbers
 
 # Places. Dropped blocks come back old, so they have rings of their own.
 _ALONE, _DROPPED, _HELD, _UNTOUCHED, _UNWRITTEN = range(5)

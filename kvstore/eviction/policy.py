@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from kvstore.wire.packed import Flags, Numbers
+from kvstore.base.arrays import Flags, Numbers
 
 
 class Cause(Enum):

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.wire.packed import Flags, Numbers
+from kvstore.base.arrays import Flags, Numbers
 
 Reals = NDArray[np.float64]
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from kvstore.base.arrays import Numbers
 from kvstore.eviction.history import History
 from kvstore.eviction.reuse import band_of
-from kvstore.wire.packed import Numbers
 
 _PARKED = 0
 # A ring's cheaper end: its worth, when it was used, the ring's group, and whether it is the newer.

@@ -6,19 +6,19 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from kvstore.client.fleet import Fleet
+from kvstore.base.labels import Clock, Retention, model_tag
+from kvstore.client.cluster_view import ClusterView
+from kvstore.client.scatter_gather import ScatterGather
 from kvstore.client.scoring import Locator
-from kvstore.client.spread import Spread
-from kvstore.cluster.handoff import HandOff
-from kvstore.cluster.membership import Membership
-from kvstore.cluster.purges import EVERY_TENANT, Purges
-from kvstore.labels import Clock, Retention, model_tag
-from kvstore.shard.holdings import StackHoldings
-from kvstore.shard.memo import Memo
+from kvstore.shard.cluster.handoff import HandOff
+from kvstore.shard.cluster.local_blocks import LocalBlocks
+from kvstore.shard.cluster.membership import Membership
+from kvstore.shard.metadata import ShardMetadata
+from kvstore.shard.purges import EVERY_TENANT, Purges
 from kvstore.shard.quotas import Quota
 from kvstore.shard.settings import Settings
-from kvstore.shard.tenants import Tenant, Tenants
-from kvstore.tiers.disk.tier import claim
+from kvstore.shard.tenants import Tenant, TenantRegistry
+from kvstore.store.disk.tier import claim
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials
@@ -36,15 +36,15 @@ class Host:
         self._settings = settings
         self._names = [quota.name for quota in quotas]
         self._credentials = {quota.name: Credentials(quota.token, settings.tls) for quota in quotas}
-        self._clusters: dict[str, Spread] = {}
+        self._clusters: dict[str, ScatterGather] = {}
         self._connecting = threading.Lock()
         self._clock = Clock()
         # Without tenants, the disk tier takes these folders itself.
         self._folders = claim(settings.disks) if settings.tenants else []
         retentions = {quota.name: Retention(quota.ttl_s, self._clock) for quota in quotas}
-        self._memo = Memo([spec.folder for spec in settings.disks])
+        self._memo = ShardMetadata([spec.folder for spec in settings.disks])
         self._purges = Purges(retentions, self._clock, self._memo.purges, self._memo.save)
-        self.tenants = Tenants(settings, quotas, retentions)
+        self.tenants = TenantRegistry(settings, quotas, retentions)
         self._membership: Membership | None = None
         self._handoff: HandOff | None = None
 
@@ -71,7 +71,7 @@ class Host:
         own.started_at_ms = self._clock.now_ms()
         self._handoff = HandOff(
             self._membership,
-            {tenant.quota.name: StackHoldings(tenant.stack) for tenant in self.tenants},
+            {tenant.quota.name: LocalBlocks(tenant.stack) for tenant in self.tenants},
             self._credentials,
             settings.handoff_rate,
         )
@@ -125,8 +125,8 @@ class Host:
                 return None
             try:
                 own = [Address.parse(self._membership.own.address)]
-                fleet = Fleet(own, "tcp", self._credentials[name], _SCORE_TIMEOUT_S)
-                self._clusters[name] = Spread(fleet)
+                fleet = ClusterView(own, "tcp", self._credentials[name], _SCORE_TIMEOUT_S)
+                self._clusters[name] = ScatterGather(fleet)
             finally:
                 self._connecting.release()
         deadline = Deadline.allowing(_SCORE_TIMEOUT_S)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kvstore.limits import MAX_TENANTS, MAX_TOKEN_BYTES
-from kvstore.units import format_size, parse_duration, parse_size
+from kvstore.base.limits import MAX_TENANTS, MAX_TOKEN_BYTES
+from kvstore.base.units import format_size, parse_duration, parse_size
 
 _MOST_FILE_BYTES = 1 << 20
 # A name becomes part of paths, Redis keys and metric labels.

@@ -13,14 +13,14 @@ from urllib.parse import urlsplit
 import grpc
 from prometheus_client import start_http_server
 
-from kvstore.limits import MAX_CONNECTIONS
-from kvstore.shard.frames import FrameServer
+from kvstore.base.limits import MAX_CONNECTIONS
+from kvstore.shard.frame_server import FrameServer
+from kvstore.shard.grpc_service import ShardService, grpc_server
 from kvstore.shard.host import Host
 from kvstore.shard.metrics import Metrics
 from kvstore.shard.quotas import Quota, read_quotas
-from kvstore.shard.service import ShardService, grpc_server
 from kvstore.shard.settings import Settings
-from kvstore.tiers.memory import check_fits
+from kvstore.store.arena import check_fits
 from kvstore.transport.shm import ShmShardEnd
 from kvstore.transport.tcp import TcpShardEnd
 from kvstore.transport.ucx.shard_end import UcxAccess

@@ -5,12 +5,12 @@ import time
 
 import numpy as np
 
+from kvstore.base.labels import Labels, models_of
+from kvstore.base.limits import MAX_GREETING_BYTES, MAX_REQUEST_BYTES
 from kvstore.keys import KEY_BYTES
-from kvstore.labels import Labels, models_of
-from kvstore.limits import MAX_GREETING_BYTES, MAX_REQUEST_BYTES
-from kvstore.shard.grants import Read, Reservation, SizeMismatchError
 from kvstore.shard.host import Host
 from kvstore.shard.metrics import Metrics
+from kvstore.store.leases import Read, Reservation, SizeMismatchError
 from kvstore.transport.contract import ShardEnd
 from kvstore.transport.ucx.shard_end import UcxAccess
 from kvstore.wire import packed

@@ -8,21 +8,22 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from kvstore.base.labels import Retention
+from kvstore.base.limits import MIN_DRIVE_BYTES
+from kvstore.base.units import format_size
 from kvstore.eviction.lru import TailFirstLru
 from kvstore.eviction.placement import PlacementPolicy
-from kvstore.labels import Retention
 from kvstore.shard.quotas import Quota, share_out
 from kvstore.shard.settings import Settings
-from kvstore.shard.stack import Stack
-from kvstore.tiers.backing.store import open_store
-from kvstore.tiers.backing.tier import BackingTier, Bounds
-from kvstore.tiers.contract import Tier
-from kvstore.tiers.disk.spec import MIN_DRIVE_BYTES, DiskSpec
-from kvstore.tiers.disk.tier import DiskTier
-from kvstore.tiers.memory import MIN_ARENA_BYTES, create_arena
+from kvstore.store.arena import MIN_ARENA_BYTES, create_arena
+from kvstore.store.backing.object_store import open_store
+from kvstore.store.backing.tier import BackingTier, Bounds
+from kvstore.store.disk.spec import DiskSpec
+from kvstore.store.disk.tier import DiskTier
+from kvstore.store.lower_tier import LowerTier
+from kvstore.store.tiered_store import TieredStore
 from kvstore.transport.contract import Arena
 from kvstore.transport.mapping import Mapping
-from kvstore.units import format_size
 
 # An expired block is served for at most this share of its time to live more, within bounds.
 _SWEEPS_PER_TTL = 20
@@ -38,7 +39,7 @@ class Tenant:
     quota: Quota
     mapping: Mapping
     arena: Arena
-    stack: Stack
+    stack: TieredStore
     ticket: bytes = field(default_factory=lambda: secrets.token_bytes(16), repr=False)
 
     @property
@@ -46,7 +47,7 @@ class Tenant:
         return (self.quota.memory_bytes or 0) + (self.quota.disk_bytes or 0)
 
 
-class Tenants:
+class TenantRegistry:
     """Those that this shard's region may hold. Without --tenants there is one, named ""."""
 
     def __init__(
@@ -78,7 +79,7 @@ class Tenants:
         if quota.name and memory_bytes < MIN_ARENA_BYTES:
             raise ValueError(f"[{quota.name}] gets {memory_bytes} bytes of memory: give it more")
         descriptor = create_arena(memory_bytes)
-        tiers: list[Tier] = []
+        tiers: list[LowerTier] = []
         if quota.disk_bytes:
             share = quota.disk_bytes / self._disk_bytes
             specs = [_part(spec, quota.name, share) for spec in settings.disks]
@@ -95,7 +96,7 @@ class Tenants:
         clustered = bool(settings.redis)
         policy = TailFirstLru() if settings.policy == "lru" else PlacementPolicy(clustered)
         mapping = Mapping(descriptor, owner=True)
-        stack = Stack(mapping.view, policy, tiers, retention, clustered)
+        stack = TieredStore(mapping.view, policy, tiers, retention, clustered)
         return Tenant(quota, mapping, Arena(descriptor, mapping.view), stack)
 
     def _name_leftovers(self) -> None:
@@ -125,7 +126,7 @@ def _part(spec: DiskSpec, tenant: str, share: float) -> DiskSpec:
     )
 
 
-def _expire(stack: Stack, ttl_s: float) -> None:
+def _expire(stack: TieredStore, ttl_s: float) -> None:
     least_s, most_s = _SWEEP_BOUNDS_S
     while True:
         time.sleep(min(max(ttl_s / _SWEEPS_PER_TTL, least_s), most_s))

@@ -4,9 +4,9 @@ import socket
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
+from kvstore.base.arrays import Extents
 from kvstore.wire.channel import Channel
 from kvstore.wire.deadline import Deadline
-from kvstore.wire.packed import Extents
 
 # The caller's bytes in order. A batch is finished before the next is asked for, so that the
 # caller can stage device memory a window at a time. They are memoryviews, or flat tensors of

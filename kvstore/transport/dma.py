@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import torch
 
-from kvstore.transport.cutting import Cursor
+from kvstore.transport.windows import Cursor
 from kvstore.wire.packed import ProtocolError
 
 # Pinning holds up the engine's launches, so it is done a little at a time. No copy may span two.

@@ -7,15 +7,16 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from kvstore.limits import MAX_CONNECTIONS, MAX_GREETING_BYTES
+from kvstore.base.arrays import Extents
+from kvstore.base.limits import MAX_CONNECTIONS, MAX_GREETING_BYTES
 from kvstore.transport import _copy
 from kvstore.transport.contract import Arena, Batches
-from kvstore.transport.cutting import Cursor
 from kvstore.transport.mapping import Mapping
+from kvstore.transport.windows import Cursor
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.channel import Channel
 from kvstore.wire.deadline import Deadline
-from kvstore.wire.packed import Extents, ProtocolError
+from kvstore.wire.packed import ProtocolError
 
 if TYPE_CHECKING:
     from kvstore.transport.dma import PinnedArena

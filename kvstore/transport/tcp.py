@@ -4,11 +4,11 @@ import socket
 import ssl
 from typing import Any
 
+from kvstore.base.arrays import Extents
 from kvstore.transport.contract import Arena, Batches
 from kvstore.wire.address import Address
 from kvstore.wire.channel import Channel
 from kvstore.wire.deadline import Deadline
-from kvstore.wire.packed import Extents
 from kvstore.wire.tls import Tls
 
 

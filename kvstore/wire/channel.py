@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from kvstore.limits import MAX_REPLY_BYTES
+from kvstore.base.limits import MAX_REPLY_BYTES
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import ProtocolError

@@ -18,7 +18,7 @@ from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.exceptions import H2Error
 
-from kvstore.limits import MAX_REQUEST_BYTES
+from kvstore.base.limits import MAX_REQUEST_BYTES
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 from kvstore.wire.deadline import Deadline

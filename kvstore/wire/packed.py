@@ -3,17 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kvstore.base.arrays import Extents, Flags, Numbers
+from kvstore.base.limits import MAX_BLOCK_BYTES, MAX_KEYS_PER_CALL
 from kvstore.keys import KEY_BYTES
-from kvstore.limits import MAX_BLOCK_BYTES, MAX_KEYS_PER_CALL
 from kvstore.wire import _keys
 
-KEY = np.dtype((np.void, KEY_BYTES))
-Numbers = NDArray[np.int64]
-Flags = NDArray[np.bool_]
-# Shape (n, 2): an offset into the arena and a length.
-Extents = NDArray[np.int64]
 _ARENA_BITS = 48
 
 

@@ -14,7 +14,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from kvstore.malformed import MALFORMED
+from kvstore.base.malformed import MALFORMED
 
 MAX_PROMPT_TOKENS = 1 << 20
 _CONNECT_S, _SILENCE_S = 10.0, 600.0

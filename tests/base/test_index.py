@@ -3,8 +3,8 @@ import random
 import numpy as np
 import pytest
 
-from kvstore.tiers.index import Index
-from kvstore.wire.packed import KEY
+from kvstore.base.arrays import KEY
+from kvstore.base.key_index import KeyIndex
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -13,7 +13,7 @@ def test_the_index_agrees_with_a_dict(seed):
     # Counters in either half, as well as the random keys that hashing gives.
     universe = [n.to_bytes(16, order) for n in range(300) for order in ("little", "big")]
     universe += [rng.randbytes(16) for _ in range(300)]
-    index, model = Index(), {}
+    index, model = KeyIndex(), {}
     for _ in range(400):
         keys = rng.choices(universe, k=rng.randrange(40))
         if rng.random() < 0.5:
@@ -34,7 +34,7 @@ def test_the_index_agrees_with_a_dict(seed):
 def test_keys_whose_short_hashes_collide_are_told_apart():
     # With 32 bits of hash, about 60 of these pairs collide.
     stored, absent = (np.random.default_rng(seed).bytes(16 << 19) for seed in (1, 2))
-    index = Index()
+    index = KeyIndex()
     slots = index.claim(np.frombuffer(stored, KEY))
     assert index.publish(slots).all()
     assert (index.find(stored) == slots).all()

@@ -1,7 +1,7 @@
 import pytest
 
-from kvstore.tiers.memory import create_arena, memory_limit
-from kvstore.units import format_size, parse_size
+from kvstore.base.units import format_size, parse_size
+from kvstore.store.arena import create_arena, memory_limit
 from kvstore.wire.address import Address
 
 
@@ -63,6 +63,6 @@ def test_an_arena_over_the_containers_limit_is_refused(tmp_path, monkeypatch, gr
     for name, text in (files | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr("kvstore.tiers.memory.memory_limit", lambda: memory_limit(tmp_path))
+    monkeypatch.setattr("kvstore.store.arena.memory_limit", lambda: memory_limit(tmp_path))
     with pytest.raises(ValueError, match=r"2 GiB .* container's memory limit of 512 MiB"):
         create_arena(2 << 30)

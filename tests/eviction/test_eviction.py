@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 
 from kvstore.analysis import POLICIES
-from kvstore.analysis.fleet import Fleet, Lru, leading
+from kvstore.analysis.fleet import Fleet
 from kvstore.analysis.rivals import Arc, Optimum
 from kvstore.analysis.shard_model import keys_of
 from kvstore.analysis.simulate import Simulation
 from kvstore.analysis.trace import MAX_LINE_BYTES, Request, read_trace
+from kvstore.base.prefix_lru import Lru, leading
 from kvstore.eviction.placement import PlacementPolicy
 from kvstore.eviction.policy import Arrival, Cause, Use
-from kvstore.shard.pool import Pool
+from kvstore.store.memory_tier import MemoryTier
 from kvstore_loadtest.eviction.bench import fleets_for, own_workload
 from kvstore_loadtest.eviction.replay import RealTier
 from kvstore_loadtest.eviction.workloads import WORKLOADS
@@ -107,7 +108,7 @@ def test_a_block_on_its_way_to_disk_goes_last_but_waits_only_so_long():
 
 
 def test_small_blocks_that_were_popular_give_way_to_large_ones():
-    pool, small = Pool(16 * MIB, PlacementPolicy()), b"".join(chain("small", 4096))
+    pool, small = MemoryTier(16 * MIB, PlacementPolicy()), b"".join(chain("small", 4096))
     sizes = np.full(4096, 4 * KIB)
     pool.commit(pool.reserve(small, sizes, b"", 1))
     for _ in range(5):
@@ -120,7 +121,7 @@ def test_small_blocks_that_were_popular_give_way_to_large_ones():
 
 
 def test_the_history_is_bounded_and_forgets_no_stored_or_held_block():
-    pool, held = Pool(64 * 50, policy := PlacementPolicy()), b"".join(chain("held", 100))
+    pool, held = MemoryTier(64 * 50, policy := PlacementPolicy()), b"".join(chain("held", 100))
     pool.note_held(held)
     for turn in range(1500):
         keys = keys_of(range(20 * turn, 20 * turn + 20))

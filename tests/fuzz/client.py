@@ -13,7 +13,7 @@ from hyperframe import frame as h2
 
 import kvstore
 from fuzz.wire import ARENA_BYTES, numbers
-from kvstore.client.link import Link
+from kvstore.client.shard_client import ShardClient
 from kvstore.transport.shm import ShmClientEnd
 from kvstore.transport.tcp import TcpClientEnd
 from kvstore.wire import control
@@ -93,7 +93,7 @@ def fuzz_client_frames(draw):
         end = ShmClientEnd("")
         end._mapping = SimpleNamespace(view=memoryview(bytearray(ARENA_BYTES)))
 
-    class DrawnLink(Link):
+    class DrawnLink(ShardClient):
         transport = end.name
 
         def start(self):
@@ -116,8 +116,8 @@ def fuzz_client_frames(draw):
             self.call(ping, None)
 
     with ExitStack() as stack:
-        stack.enter_context(patch("kvstore.client.fleet.Link", DrawnLink))
-        stack.enter_context(patch("kvstore.client.fleet.ThreadPoolExecutor", InTurn))
+        stack.enter_context(patch("kvstore.client.cluster_view.ShardClient", DrawnLink))
+        stack.enter_context(patch("kvstore.client.cluster_view.ThreadPoolExecutor", InTurn))
         cache = stack.enter_context(kvstore.connect(str(NOWHERE), timeout_s=60))
         for _ in range(2):
             draw.pick(*cache._fleet._links()).hear_news()

@@ -8,12 +8,12 @@ import numpy as np
 from click.testing import CliRunner
 
 from fuzz.draw import DEEP, as_file, as_json
+from kvstore.base.labels import Clock, Retention
+from kvstore.base.rendezvous import RendezvousHash
 from kvstore.cli.status import status
-from kvstore.cluster import statefulset
-from kvstore.cluster.membership import Membership
-from kvstore.cluster.placement import Placement
-from kvstore.cluster.purges import Purges
-from kvstore.labels import Clock, Retention
+from kvstore.shard.cluster import statefulset
+from kvstore.shard.cluster.membership import Membership
+from kvstore.shard.purges import Purges
 from kvstore.wire import shard_pb2 as pb
 
 NOW_MS = 1_800_000_000_000
@@ -45,7 +45,7 @@ def fuzz_redis_entries(draw):
         membership._shared_purges = purges.until_ms  # so that there is no answer to a ZADD
         assert membership.beat() == NOW_MS
         topology = membership.view.topology("")
-        Placement(topology.members, topology.copies).rank(draw.key(), topology.copies)
+        RendezvousHash(topology.members, topology.copies).rank(draw.key(), topology.copies)
         assert not retention.is_dead(np.array([retention.label(5)], np.uint64))[0]
     return len(topology.members) > 1
 
@@ -75,8 +75,8 @@ def fuzz_status_reply(draw):
     draw.vary_message(reply, 16)
     with (
         patch("kvstore.cli.status.read_status", lambda *_, **__: reply),
-        patch("kvstore.client.survey.read_status", lambda *_: reply),
-        patch("kvstore.cli.status.try_way", side_effect=OSError),
+        patch("kvstore.client.inspection.read_status", lambda *_: reply),
+        patch("kvstore.cli.status.check_transport", side_effect=OSError),
     ):
         done = CliRunner().invoke(status, draw.pick([], ["--json"]), catch_exceptions=False)
     assert "\x1b" not in done.output

@@ -19,15 +19,15 @@ from botocore.awsrequest import AWSResponse
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from fuzz.draw import as_file
-from kvstore.cluster.purges import Purges
-from kvstore.labels import Clock, Retention
-from kvstore.shard.memo import Memo
-from kvstore.tiers import segment as seg
-from kvstore.tiers import views as v
-from kvstore.tiers.backing.s3 import Bucket
-from kvstore.tiers.backing.shared_folder import SharedFolder
-from kvstore.tiers.backing.tier import BackingTier, Bounds
-from kvstore.tiers.disk.folder import MEMO
+from kvstore.base.labels import Clock, Retention
+from kvstore.shard.metadata import ShardMetadata
+from kvstore.shard.purges import Purges
+from kvstore.store import segment as seg
+from kvstore.store import views as v
+from kvstore.store.backing.s3 import Bucket
+from kvstore.store.backing.shared_folder import SharedFolder
+from kvstore.store.backing.tier import BackingTier, Bounds
+from kvstore.store.disk.folder import MEMO
 from kvstore.wire import shard_pb2 as pb
 from lower_tiers import open_disk
 
@@ -128,7 +128,7 @@ def fuzz_memo(draw):
         content["purges"][draw.text() + draw.pick("", ":*")] = draw.number()
     body = draw.mangle(json.dumps(draw.vary(content, 8)).encode(), 8)
     path = as_file(draw.mangle(xxh3_64_hexdigest(body).encode() + b"\n" + body, 8), MEMO)
-    memo, retention = Memo([path.parent]), Retention()
+    memo, retention = ShardMetadata([path.parent]), Retention()
     pb.Registration(id=memo.shard_id)
     Purges({"acme": retention}, Clock(), memo.purges, memo.save)
     retention.is_dead(np.array([retention.label(5)], np.uint64))

@@ -14,14 +14,14 @@ import fuzz
 from fuzz import stored, tools
 from fuzz.draw import INPUT_BYTES, Draw, as_file
 from kvstore.analysis.diagnose.sources import query_prometheus
+from kvstore.base.units import format_duration
 from kvstore.cli.remote import plain
 from kvstore.client.scoring import Profile
-from kvstore.cluster.purges import well_formed
-from kvstore.shard.memo import Memo
-from kvstore.tiers import segment as seg
-from kvstore.tiers.backing.shared_folder import SharedFolder
-from kvstore.tiers.disk.folder import MEMO
-from kvstore.units import format_duration
+from kvstore.shard.metadata import ShardMetadata
+from kvstore.shard.purges import well_formed
+from kvstore.store import segment as seg
+from kvstore.store.backing.shared_folder import SharedFolder
+from kvstore.store.disk.folder import MEMO
 from kvstore.wire import packed
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
@@ -67,7 +67,7 @@ def test_purges_that_no_shard_made(until_ms):
 @pytest.mark.parametrize("body", [b"[]", b"\xff", b'{"id": 1, "purges": {}}', b"[" * 9999])
 def test_a_memo_that_is_wrong_under_its_checksum(body, caplog):
     path = as_file(xxh3_64_hexdigest(body).encode() + b"\n" + body, MEMO)
-    assert Memo([path.parent]).shard_id == ""
+    assert ShardMetadata([path.parent]).shard_id == ""
     assert "is passed over" in caplog.text
 
 

@@ -8,16 +8,17 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from kvstore.base.arrays import KEY
+from kvstore.base.key_index import KeyIndex
+from kvstore.base.limits import MAX_BLOCK_BYTES
 from kvstore.eviction.lru import TailFirstLru
 from kvstore.eviction.placement import PlacementPolicy
-from kvstore.limits import MAX_BLOCK_BYTES
+from kvstore.shard.grpc_service import ShardService
 from kvstore.shard.metrics import Metrics
 from kvstore.shard.quotas import Quota
-from kvstore.shard.service import ShardService
 from kvstore.shard.session import Session
-from kvstore.shard.stack import Stack
-from kvstore.tiers import views as v
-from kvstore.tiers.index import Index
+from kvstore.store import views as v
+from kvstore.store.tiered_store import TieredStore
 from kvstore.transport import _copy
 from kvstore.transport.contract import Arena
 from kvstore.transport.tcp import TcpShardEnd
@@ -27,7 +28,7 @@ from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 from kvstore.wire.channel import Channel, frame
 from kvstore.wire.deadline import Deadline
-from kvstore.wire.packed import KEY, ProtocolError
+from kvstore.wire.packed import ProtocolError
 
 ARENA_BYTES = 4096
 
@@ -81,7 +82,7 @@ def _metrics():
 def fuzz_shard_frames(draw):
     arena = v.page_buffer(ARENA_BYTES)
     policy = draw.pick(PlacementPolicy, lambda: PlacementPolicy(True), TailFirstLru)()
-    stack = Stack(arena, policy, clustered=True)
+    stack = TieredStore(arena, policy, clustered=True)
     tenant = SimpleNamespace(stack=stack, arena=Arena(-1, arena))
     host = SimpleNamespace(
         tenants=SimpleNamespace(by_ticket={b"ticket": tenant}.get), news=lambda *_: pb.News()
@@ -117,7 +118,7 @@ def fuzz_shard_rpcs(draw):
     def abort(code, reason):
         raise AbortedError(reason.encode())
 
-    stack = Stack(v.page_buffer(ARENA_BYTES), TailFirstLru())
+    stack = TieredStore(v.page_buffer(ARENA_BYTES), TailFirstLru())
     profile = draw.vary_message(pb.Profile(name="r", block_tokens=2, parts=["k", "v"]), 8)
     with suppress(ProtocolError):
         stack.replicas.hear(pb.Report(afresh=True, lasts_ms=60_000, profile=profile))
@@ -191,7 +192,7 @@ def fuzz_native_copy(draw):
 
 def fuzz_native_keys(draw):
     """Joined and then indexed, against a dict."""
-    index, slot_by_key = Index(), {}
+    index, slot_by_key = KeyIndex(), {}
     for _ in range(draw.below(12)):
         keys = draw.some(lambda: draw.mangle(draw.key()[:15] + draw.take(1), 64), 24)
         try:

@@ -4,8 +4,8 @@ import random
 import numpy as np
 import pytest
 
-from kvstore.cluster.heat import COOL_AFTER_S, Heat
-from kvstore.cluster.placement import Placement
+from kvstore.base.rendezvous import RendezvousHash
+from kvstore.store.hot_blocks import COOL_AFTER_S, HotBlockTracker
 from kvstore.wire import shard_pb2 as pb
 from support import chain
 
@@ -25,15 +25,15 @@ def members(count, weights=(1,), zones=("",)):
 )
 def test_each_shard_gets_the_share_of_its_weight(keys, weights):
     shards = members(12, weights)
-    counts = np.bincount(Placement(shards, 1).rank(keys, 1)[:, 0])
+    counts = np.bincount(RendezvousHash(shards, 1).rank(keys, 1)[:, 0])
     ideal = np.array([each.weight for each in shards]) / sum(each.weight for each in shards)
     assert np.allclose(counts / counts.sum(), ideal, rtol=0.06, atol=0)
 
 
 @pytest.mark.parametrize("count", [1, 3, 63])
 def test_a_join_moves_only_what_the_new_shard_gets_and_a_loss_goes_to_the_next_in_rank(count):
-    before = Placement(members(count, (1, 2)), 1).rank(KEYS, 1)[:, 0]
-    after = Placement(shards := members(count + 1, (1, 2)), 1).rank(KEYS, 2)
+    before = RendezvousHash(members(count, (1, 2)), 1).rank(KEYS, 1)[:, 0]
+    after = RendezvousHash(shards := members(count + 1, (1, 2)), 1).rank(KEYS, 2)
     moved = after[:, 0] != before
     assert set(after[moved, 0]) == {count}
     assert (after[moved, 1] == before[moved]).all()
@@ -42,14 +42,14 @@ def test_a_join_moves_only_what_the_new_shard_gets_and_a_loss_goes_to_the_next_i
 
 def test_the_order_of_the_members_does_not_matter():
     forward, backward = (
-        Placement(members(9)[::step], 2).rank(KEYS[:16_000], 3) for step in (1, -1)
+        RendezvousHash(members(9)[::step], 2).rank(KEYS[:16_000], 3) for step in (1, -1)
     )
     assert (forward == 8 - backward).all()
 
 
 @pytest.mark.parametrize(("zones", "copies"), [("ab", 2), ("abc", 3), ("ab", 3), ("a", 2)])
 def test_copies_go_to_different_shards_and_as_many_zones_as_there_are(zones, copies):
-    ranks = Placement(members(6, zones=zones), copies).rank(KEYS[: 16 * 30_000], copies + 1)
+    ranks = RendezvousHash(members(6, zones=zones), copies).rank(KEYS[: 16 * 30_000], copies + 1)
     assert all(len(set(row)) == copies + 1 for row in ranks.tolist())
     in_zones = {len(set(row)) for row in (ranks[:, :copies] % len(zones)).tolist()}
     assert in_zones == {min(len(zones), copies)}
@@ -58,12 +58,12 @@ def test_copies_go_to_different_shards_and_as_many_zones_as_there_are(zones, cop
 
 
 def test_placement_is_the_same_in_every_release():
-    ranks = Placement(members(5, (1, 2), "ab"), 2).rank(b"".join(chain("golden", 6)), 3)
+    ranks = RendezvousHash(members(5, (1, 2), "ab"), 2).rank(b"".join(chain("golden", 6)), 3)
     assert ranks.tolist() == [[3, 2, 1], [3, 2, 1], [3, 0, 1], [2, 3, 1], [2, 1, 4], [0, 1, 2]]
 
 
 def test_only_a_block_that_is_a_large_share_of_the_reads_gets_copies_and_it_cools():
-    heat, hot, warm = Heat(), b"h" * 16, b"w" * 16
+    heat, hot, warm = HotBlockTracker(), b"h" * 16, b"w" * 16
     for turn in range(2000):
         heat.note_read(hot + warm * (turn % 8 == 0) + os.urandom(48))
     assert heat.take_wanted() == {hot: 4}

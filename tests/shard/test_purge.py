@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import kvstore
-from kvstore.labels import ANY_MODEL, Retention, model_tag
+from kvstore.base.labels import ANY_MODEL, Retention, model_tag
 from kvstore.local import await_written, local_shard
-from kvstore.tiers.files import File
+from kvstore.store.direct_io import File
 from lower_tiers import Rig, flip, open_disk, served
 from support import (
     KIB,

@@ -9,10 +9,10 @@ import pytest
 
 import kvstore
 from kvstore.local import await_written
-from kvstore.tiers import views as v
-from kvstore.tiers.backing.shared_folder import SharedFolder
-from kvstore.tiers.backing.store import open_store
-from kvstore.tiers.backing.tier import BackingTier, Bounds
+from kvstore.store import views as v
+from kvstore.store.backing.object_store import open_store
+from kvstore.store.backing.shared_folder import SharedFolder
+from kvstore.store.backing.tier import BackingTier, Bounds
 from kvstore.wire.address import Address
 from kvstore_loadtest.seaweed import BUCKET, s3_server, weed_program
 from kvstore_loadtest.slow_link import Relay
@@ -256,7 +256,7 @@ def test_an_outage_loses_nothing_that_memory_can_hold(s3, bucket, start):
 def test_a_bucket_that_refuses_us_stops_the_start(bucket, monkeypatch, name, secret, cause):
     if secret:
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
-    monkeypatch.setattr("kvstore.tiers.backing.tier._START_WAIT_S", 60)
+    monkeypatch.setattr("kvstore.store.backing.tier._START_WAIT_S", 60)
     with pytest.raises(OSError, match=f"cannot use s3://{name} for --backing: .*{cause}") as error:
         tier_of(Place(f"s3://{name}"))
     assert "hunter2" not in str(error.value)

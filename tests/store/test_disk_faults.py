@@ -15,11 +15,11 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from kvstore.tiers import segment as seg
-from kvstore.tiers import views as v
-from kvstore.tiers.disk.budget import Budget
-from kvstore.tiers.disk.drive import Drive
-from kvstore.tiers.files import File
+from kvstore.store import segment as seg
+from kvstore.store import views as v
+from kvstore.store.direct_io import File
+from kvstore.store.disk.drive import Drive
+from kvstore.store.disk.write_budget import WriteBudget
 from lower_tiers import Rig, flip, folder_bytes, open_disk, segments, served
 from support import KIB, MIB, chain, held, script, wait_until
 
@@ -264,7 +264,7 @@ def test_a_ring_of_parents_does_not_jam_the_reclaim(tmp_path):
 
 
 def test_a_backlog_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvstore.shard.write_behind.MAX_BACKLOG_BLOCKS", 100)
+    monkeypatch.setattr("kvstore.store.write_behind.MAX_BACKLOG_BLOCKS", 100)
     with Rig(8 * MIB, open_disk(tmp_path)) as rig:
         assert rig.put(KEYS, BLOCK) == 240
         assert (rig.written().dropped_blocks, rig.status().blocks) == (140, 100)
@@ -279,7 +279,7 @@ def test_a_closed_stack_leaves_no_thread(tmp_path):
 
 def test_a_budget_refills_evenly_to_one_day_and_ignores_a_clock_set_back():
     now = [1000.0]
-    budget = Budget(2400, clock=lambda: now[0])
+    budget = WriteBudget(2400, clock=lambda: now[0])
     budget.spend(2400)
     left = []
     for now[0] in (1000, 500, 1000 + 6 * 3600, 1e9):

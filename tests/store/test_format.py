@@ -13,7 +13,7 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 import kvstore
-from kvstore.tiers.segment import FORMAT
+from kvstore.store.segment import FORMAT
 from lower_tiers import Rig, open_disk, segments
 from support import MIB, chain, payload, status, wait_until
 

@@ -8,7 +8,7 @@ import torch
 
 from kvstore.client.buffers import HostBuffers
 from kvstore.transport import dma
-from kvstore.transport.cutting import Cursor, windows
+from kvstore.transport.windows import Cursor, windows
 from kvstore.wire.packed import ProtocolError
 from support import DEVICES, KIB, chain, noise
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import kvstore
-from kvstore.limits import MAX_KEYS_PER_CALL
+from kvstore.base.limits import MAX_KEYS_PER_CALL
 from support import (
     KIB,
     MIB,

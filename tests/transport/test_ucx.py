@@ -14,7 +14,7 @@ import pytest
 
 import kvstore
 from kvstore.client.buffers import HostBuffers
-from kvstore.client.route import Route
+from kvstore.client.connection_pool import ConnectionPool
 from kvstore.transport.tcp import TcpClientEnd
 from kvstore.transport.ucx import agent, hardware, shard_end
 from kvstore.transport.ucx.agent import Agent, UcxError
@@ -209,13 +209,13 @@ def test_a_shard_with_a_token_takes_ucx_clients_only_if_told_to(start_shard, cap
 def test_beyond_shared_memory_auto_takes_ucx_where_both_have_rdma_and_it_works(
     shard, monkeypatch, ours, theirs, works, chosen
 ):
-    monkeypatch.setattr("kvstore.client.route.has_rdma", lambda: ours)
+    monkeypatch.setattr("kvstore.client.connection_pool.has_rdma", lambda: ours)
     if not works:
         monkeypatch.setattr(UcxClientEnd, "greet", Mock(side_effect=UcxError("no fabric")))
     offer = sign_in(shard)
     offer.shm_socket, offer.rdma = "elsewhere", theirs
     tcp = TcpClientEnd(Address("127.0.0.1", offer.frames_port))
-    route = Route.open(offer, "auto", tcp, Deadline.allowing(20))
+    route = ConnectionPool.open(offer, "auto", tcp, Deadline.allowing(20))
     route.close()
     assert route.end.name == chosen
 

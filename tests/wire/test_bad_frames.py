@@ -15,7 +15,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kvstore
-from kvstore.limits import MAX_CONNECTIONS, MAX_KEYS_PER_CALL
+from kvstore.base.limits import MAX_CONNECTIONS, MAX_KEYS_PER_CALL
 from kvstore.local import Worker
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address

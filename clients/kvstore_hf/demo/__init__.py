@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from transformers import AutoConfig, AutoTokenizer
 
+from kvstore.base.limits import MIN_DRIVE_BYTES
+from kvstore.base.units import format_size
 from kvstore.local import LocalError, Worker, await_written, local_shard
-from kvstore.tiers.disk.spec import MIN_DRIVE_BYTES
-from kvstore.units import format_size
 from kvstore_hf.demo.prompts import QUESTIONS, build_prompts
 from kvstore_hf.demo.replica import Replica
 

@@ -14,8 +14,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from zmq.asyncio import Context
 
 import kvstore
-from kvstore.limits import MAX_KEYS_PER_CALL
-from kvstore.throttled_log import ThrottledLog
+from kvstore.base.limits import MAX_KEYS_PER_CALL
+from kvstore.base.throttled_log import ThrottledLog
 from kvstore_router.dynamo import events, state_file
 from kvstore_router.dynamo.agenda import Agenda
 from kvstore_router.dynamo.events import Event

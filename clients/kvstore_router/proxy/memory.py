@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xxhash import xxh3_64_intdigest
 
-from kvstore.analysis.fleet import Lru, leading
+from kvstore.base.prefix_lru import Lru, leading
 
 _BYTES_PER_TOKEN = 4
 _PIECE_BYTES = 256

@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 import kvstore
-from kvstore.units import format_size
+from kvstore.base.units import format_size
 from kvstore.wire.address import Address
 from kvstore_router.lifetime import catch_stop_signals, run_until
 from kvstore_router.proxy.choice import Fit

@@ -8,7 +8,7 @@ from kvstore.analysis.diagnose.figures import PROMPT_TOKENS, Figures, Replica, T
 from kvstore.analysis.diagnose.gpu import DRAM, NVLINK, TENSOR, Gpu, either
 from kvstore.analysis.diagnose.remedies import KINDS
 from kvstore.analysis.diagnose.series import share
-from kvstore.units import format_size
+from kvstore.base.units import format_size
 
 _IDLE_BELOW = 0.2
 _PREEMPTED_FROM = 0.02  # of requests

@@ -13,7 +13,7 @@ from rich.text import Text
 from kvstore.analysis.diagnose.causes import Check, check_all
 from kvstore.analysis.diagnose.figures import Figures
 from kvstore.analysis.diagnose.series import Window, share
-from kvstore.printable import printable
+from kvstore.base.printable import printable
 
 _SHOWN_SUBJECTS = 8
 _STYLES = {"found": "bold red", "not found": "green", "cannot tell": "yellow"}

@@ -16,7 +16,7 @@ from urllib3.util import Url
 
 from kvstore.analysis.diagnose.figures import METRICS
 from kvstore.analysis.diagnose.series import Series, Target, Window
-from kvstore.malformed import MALFORMED
+from kvstore.base.malformed import MALFORMED
 
 MAX_ENDPOINTS = 256
 MAX_SCRAPED_S = 3600

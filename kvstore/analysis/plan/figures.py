@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 
-from kvstore.units import parse_duration, parse_size
+from kvstore.base.units import parse_duration, parse_size
 
 GIB = 1 << 30
 OWN, MEASURED = "own", "measured"

@@ -15,7 +15,7 @@ from kvstore.analysis.plan.roofline import Replica, Step, Times, lay_out, rated_
 from kvstore.analysis.plan.sizing import HOURS_PER_MONTH, Tier, size_tier
 from kvstore.analysis.trace import BLOCK_TOKENS as TRACE_BLOCK_TOKENS
 from kvstore.analysis.trace import Request, read_timed_trace
-from kvstore.limits import MAX_CONNECTIONS, MAX_SHARDS
+from kvstore.base.limits import MAX_CONNECTIONS, MAX_SHARDS
 
 _TOKENS, _TIMED_TOKENS = 8192, 2048
 _LINK_BYTES_PER_S = 100e9 / 8

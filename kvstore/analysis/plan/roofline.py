@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvstore.analysis.plan.figures import Figures
 from kvstore.analysis.plan.model import Model
-from kvstore.units import format_size
+from kvstore.base.units import format_size
 
 MAX_DEVICES = 128
 

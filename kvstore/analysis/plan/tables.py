@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from kvstore.analysis.plan.report import Plan
-from kvstore.limits import MAX_SHARDS
-from kvstore.printable import printable
-from kvstore.units import format_size
+from kvstore.base.limits import MAX_SHARDS
+from kvstore.base.printable import printable
+from kvstore.base.units import format_size
 
 
 def helm_yaml(plan: Plan) -> str:

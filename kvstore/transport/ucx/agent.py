@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from kvstore.base.arrays import Extents
+from kvstore.base.units import format_size
 from kvstore.transport.ucx.hardware import has_rdma, memlock_shortfall
-from kvstore.units import format_size
-from kvstore.wire.packed import Extents
 
 # One for each major version of CUDA. Either works with no GPU.
 _PACKAGES = ("nixl_cu13", "nixl_cu12")

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from kvstore.base.arrays import Extents
 from kvstore.transport import _copy
 from kvstore.transport.contract import Batches
-from kvstore.transport.cutting import Cursor, windows
 from kvstore.transport.shm import COPY_THREADS
 from kvstore.transport.tcp import TcpClientEnd
 from kvstore.transport.ucx.agent import UcxError
 from kvstore.transport.ucx.hardware import has_rdma
 from kvstore.transport.ucx.staging import SLOT_BYTES, Slot, Transfer, shared_staging
+from kvstore.transport.windows import Cursor, windows
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.channel import Channel
 from kvstore.wire.deadline import Deadline
-from kvstore.wire.packed import Extents
 
 # NIXL has no call that waits. Spinning would take the GIL from the engine.
 _POLL_S = 20e-6

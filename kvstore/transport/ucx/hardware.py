@@ -4,7 +4,7 @@ import os
 import resource
 from pathlib import Path
 
-from kvstore.units import format_size
+from kvstore.base.units import format_size
 
 RAISE_MEMLOCK = (
     "raise it with `ulimit -l unlimited`, LimitMEMLOCK=infinity in systemd, "

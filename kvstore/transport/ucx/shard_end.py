@@ -5,12 +5,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from kvstore.base.arrays import Extents
 from kvstore.transport.contract import Arena
 from kvstore.transport.ucx.agent import UcxError, find_library
-from kvstore.transport.ucx.gate import Gate
 from kvstore.transport.ucx.hardware import has_rdma, memlock_shortfall
+from kvstore.transport.ucx.registration import RegistrationProcess
 from kvstore.wire.channel import Channel
-from kvstore.wire.packed import Extents, ProtocolError
+from kvstore.wire.packed import ProtocolError
 
 # How long other clients' transfers have to finish under a key that is being replaced.
 _GRACE_S = 1.0
@@ -23,11 +24,11 @@ class Gates:
     def __init__(self, arena: Arena, loopback: bool) -> None:
         self._arena = arena
         self._loopback = loopback
-        self._open: Gate | None = None
+        self._open: RegistrationProcess | None = None
         self._opening = threading.Lock()
         self._replacing = threading.Lock()
 
-    def current(self) -> Gate:
+    def current(self) -> RegistrationProcess:
         if (gate := self._open) and gate.is_open:
             return gate
         with self._opening:
@@ -37,7 +38,7 @@ class Gates:
             self._open = self._open or self._new()
             return self._open
 
-    def retire(self, gate: Gate) -> None:
+    def retire(self, gate: RegistrationProcess) -> None:
         """Returns once it is closed. Writers that were cut off together share one replacement."""
         with self._replacing:
             try:
@@ -52,7 +53,7 @@ class Gates:
             finally:
                 gate.close()
 
-    def _new(self) -> Gate:
+    def _new(self) -> RegistrationProcess:
         find_library()
         if (
             has_rdma()
@@ -60,7 +61,7 @@ class Gates:
             and (cause := memlock_shortfall(len(self._arena.view)))
         ):
             raise UcxError(cause)
-        return Gate(self._arena.descriptor, self._loopback)
+        return RegistrationProcess(self._arena.descriptor, self._loopback)
 
 
 class UcxShardEnd:
@@ -70,7 +71,7 @@ class UcxShardEnd:
 
     def __init__(self, gates: Gates) -> None:
         self._gates = gates
-        self._granted: Gate | None = None
+        self._granted: RegistrationProcess | None = None
 
     def greet(self, channel: Channel, arena: Arena) -> None:
         self._grant(channel)

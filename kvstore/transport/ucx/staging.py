@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from kvstore.base.arrays import Extents
 from kvstore.transport.ucx.agent import Agent, UcxError
 from kvstore.wire.deadline import Deadline
-from kvstore.wire.packed import Extents
 
 SLOT_BYTES = 4 << 20
 # In host memory, and again on each GPU. They are made as they are needed.

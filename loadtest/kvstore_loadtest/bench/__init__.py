@@ -12,8 +12,8 @@ from itertools import product
 from pathlib import Path
 from statistics import median_high
 
+from kvstore.base.units import format_size
 from kvstore.local import Worker
-from kvstore.units import format_size
 from kvstore_loadtest.bench.lookups import (
     LookupRow,
     StreamRow,

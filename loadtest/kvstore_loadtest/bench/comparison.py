@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kvstore.units import format_size
+from kvstore.base.units import format_size
 from kvstore_loadtest.bench import Report
 from kvstore_loadtest.bench.throughput import ThroughputRow, uses_tcp
 

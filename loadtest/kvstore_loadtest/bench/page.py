@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kvstore.units import format_size
+from kvstore.base.units import format_size
 from kvstore_loadtest.bench import Report, comparison
 
 START, END = "<!-- kvstore bench writes from here -->", "<!-- to here -->"

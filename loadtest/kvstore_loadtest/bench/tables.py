@@ -4,7 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from kvstore.units import format_size
+from kvstore.base.units import format_size
 from kvstore_loadtest.bench import Report, comparison
 from kvstore_loadtest.bench.lookups import LOOKUP_KEYS
 from kvstore_loadtest.seaweed import weed_program

@@ -10,9 +10,9 @@ from statistics import median
 
 import numpy as np
 
-from kvstore.limits import MAX_KEYS_PER_CALL
+from kvstore.base.limits import MAX_KEYS_PER_CALL
 from kvstore.local import LocalError, Worker
-from kvstore.tiers.layout import aligned
+from kvstore.store.allocator import aligned
 from kvstore_loadtest.bench.limits import Limits
 from kvstore_loadtest.bench.stores import (
     Call,

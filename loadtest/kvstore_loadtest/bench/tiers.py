@@ -15,7 +15,7 @@ import numpy as np
 
 import kvstore
 from kvstore.local import LocalError, LocalShard, Worker, await_written, local_shard
-from kvstore.tiers.layout import aligned
+from kvstore.store.allocator import aligned
 from kvstore_loadtest.bench.stores import ours, random_keys, require_all
 from kvstore_loadtest.bench.throughput import PASSES, Mover
 from kvstore_loadtest.bench.tier_limits import BareGets, fio_gb_per_s

@@ -20,7 +20,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import kvstore
-from kvstore.cluster.placement import Placement
+from kvstore.base.rendezvous import RendezvousHash
 from kvstore.local import LocalError, LocalShard, local_shard
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
@@ -74,7 +74,7 @@ def print_report(report: Report) -> None:
 
 
 def measure_placement() -> Figures:
-    placement = Placement([pb.Member(id=f"shard-{n}", weight=1 + n % 3) for n in range(64)], 1)
+    placement = RendezvousHash([pb.Member(id=f"shard-{n}", weight=1 + n % 3) for n in range(64)], 1)
     tasks: dict[str, Callable[[], object]] = {
         "Placing 512 keys over 64 shards, µs": partial(placement.rank, os.urandom(512 * 16), 2)
     }

@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.table import Table
 
 import kvstore
+from kvstore.base.units import format_size
 from kvstore.keys import KEY_BYTES
 from kvstore.local import LocalError
-from kvstore.units import format_size
 
 BLOCK_SIZES = (2 << 20, 32 << 20)
 PASSES = 7

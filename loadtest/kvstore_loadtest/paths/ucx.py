@@ -12,9 +12,9 @@ import numpy as np
 
 import kvstore
 from kvstore.local import LocalError, child_process, local_shard
-from kvstore.tiers.memory import create_arena
+from kvstore.store.arena import create_arena
 from kvstore.transport.ucx.agent import Agent
-from kvstore.transport.ucx.gate import Gate
+from kvstore.transport.ucx.registration import RegistrationProcess
 from kvstore_loadtest.paths.turns import BLOCK_SIZES, CONNECT_S, Chain, Report, in_turns, rate_of
 
 _PERFTEST_S = 120.0
@@ -25,7 +25,7 @@ class _Bare:
 
     def __init__(self, total_bytes: int) -> None:
         with open(create_arena(total_bytes), "rb") as arena:
-            self._gate = Gate(arena.fileno(), loopback=True)
+            self._gate = RegistrationProcess(arena.fileno(), loopback=True)
         self._memory = np.ones(total_bytes, np.uint8)
         self._agent = Agent(loopback=True, serves=False)
         self._agent.register(self._memory.ctypes.data, total_bytes)

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from kvstore.units import format_size
+from kvstore.base.units import format_size
 from kvstore_loadtest.reload.charts import charts
 from kvstore_loadtest.reload.evidence import RECOMPUTE, TIERS
 from kvstore_loadtest.reload.rig import QUESTION_TOKENS

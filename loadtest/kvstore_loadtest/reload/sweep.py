@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import product
 
-from kvstore.client.survey import ask_peers
+from kvstore.base.units import format_size
+from kvstore.client.inspection import ask_peers
 from kvstore.local import LocalError
-from kvstore.units import format_size
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.control import read_status
 from kvstore_loadtest.endpoint import Answer, Endpoint, token_ids

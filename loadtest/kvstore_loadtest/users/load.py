@@ -5,9 +5,9 @@ from argparse import Namespace
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from kvstore.client.route import TRANSPORTS
-from kvstore.limits import MAX_BLOCK_BYTES
-from kvstore.units import format_size, parse_size
+from kvstore.base.limits import MAX_BLOCK_BYTES
+from kvstore.base.units import format_size, parse_size
+from kvstore.client.connection_pool import TRANSPORTS
 from kvstore.wire.address import Address
 from kvstore_loadtest.endpoint import MAX_PROMPT_TOKENS
 

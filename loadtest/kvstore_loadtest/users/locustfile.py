@@ -12,7 +12,7 @@ from locust.exception import StopTest
 from locust.runners import MasterRunner, WorkerRunner
 
 import kvstore
-from kvstore.printable import printable
+from kvstore.base.printable import printable
 from kvstore_loadtest.users.load import Load
 from kvstore_loadtest.users.replay import DEALT, Dealer, TraceReplay
 from kvstore_loadtest.users.schedule import read_schedule

@@ -7,8 +7,8 @@ from statistics import median
 from rich.console import Console
 from rich.table import Column, Table
 
+from kvstore.base.units import format_size
 from kvstore.local import local_shard
-from kvstore.units import format_size
 from kvstore_hf.demo.prompts import QUESTIONS
 from kvstore_loadtest.vllm.fleet import Fleet, settle
 from kvstore_loadtest.vllm.server import connector_flags

@@ -1,0 +1,1 @@
+"""What several layers need. It imports nothing else of kvstore but `keys`."""

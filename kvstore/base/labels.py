@@ -1,0 +1,81 @@
+"""A block's label: when it was stored, and for which model. Purges and expiry go by it."""
+
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from kvstore.base.arrays import Flags
+
+# Milliseconds since 1970, above a hash of the model's name. Two models that share a hash are
+# purged together.
+Labels = NDArray[np.uint64]
+MODEL_BITS = 22
+_MODEL_MASK = (1 << MODEL_BITS) - 1
+# On a block: its writer named no model, so any purge takes it. In a purge: every model.
+ANY_MODEL = 0
+
+
+def model_tag(name: str | None) -> int:
+    if not name:
+        return ANY_MODEL
+    return xxh3_64_intdigest(name.encode(errors="surrogatepass")) % _MODEL_MASK + 1
+
+
+def models_of(labels: Labels) -> Labels:
+    return labels & np.uint64(_MODEL_MASK)
+
+
+class Clock:
+    """A cluster's shards all read Redis's time from it."""
+
+    def __init__(self) -> None:
+        self.offset_ms = 0
+
+    def now_ms(self) -> int:
+        return time.time_ns() // 1_000_000 + self.offset_ms
+
+
+class Retention:
+    """Which of one tenant's blocks must not be kept. Every way into a tier asks it."""
+
+    def __init__(self, ttl_s: float | None = None, clock: Clock | None = None) -> None:
+        self.ttl_s = ttl_s
+        self._clock = clock or Clock()
+        self._until_ms_by_model: dict[int, int] = {}
+        self._last_purge_ms = 0
+
+    def purge(self, model: int, until_ms: int) -> bool:
+        """Whether that is news."""
+        if until_ms <= self._until_ms_by_model.get(model, 0):
+            return False
+        self._last_purge_ms = max(self._last_purge_ms, until_ms)
+        self._until_ms_by_model = self._until_ms_by_model | {model: until_ms}  # others iterate
+        return True
+
+    def label(self, model: int) -> int:
+        """For a new block, which is younger than every purge that is known."""
+        return (
+            max(self._clock.now_ms(), self._last_purge_ms + 1) << MODEL_BITS | model & _MODEL_MASK
+        )
+
+    def is_purged(self, labels: Labels) -> Flags:
+        purged = np.zeros(len(labels), np.bool_)
+        if self._last_purge_ms and (labels < _first_label_after(self._last_purge_ms)).any():
+            models = models_of(labels)
+            for model, until_ms in self._until_ms_by_model.items():
+                covered = (models == model) | (models == ANY_MODEL) | (model == ANY_MODEL)
+                purged |= covered & (labels < _first_label_after(until_ms))
+        return purged
+
+    def is_dead(self, labels: Labels) -> Flags:
+        dead = self.is_purged(labels)
+        if self.ttl_s:
+            expired_ms = max(self._clock.now_ms() - int(self.ttl_s * 1000), 0)
+            dead |= labels < _first_label_after(expired_ms)
+        return dead
+
+
+def _first_label_after(time_ms: int) -> np.uint64:
+    return np.uint64((time_ms + 1) << MODEL_BITS)

@@ -1,0 +1,114 @@
+"""The way to one run of one shard: a transport, and connections kept for reuse."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+from kvstore.transport.contract import ClientEnd
+from kvstore.transport.shm import ShmClientEnd
+from kvstore.transport.tcp import TcpClientEnd
+from kvstore.transport.ucx.client_end import UcxClientEnd
+from kvstore.transport.ucx.hardware import has_rdma
+from kvstore.wire import shard_pb2 as pb
+from kvstore.wire.channel import Channel
+from kvstore.wire.deadline import Deadline
+from kvstore.wire.tls import open_channel
+
+TRANSPORTS = ("auto", "shm", "tcp", "ucx")
+# The first use of UCX starts it on both sides.
+_UCX_START_S = 5.0
+T = TypeVar("T")
+Exchange = Callable[[Channel, ClientEnd], T]
+
+_log = logging.getLogger("kvstore.client")
+
+
+class ConnectionPool:
+    def __init__(self, end: ClientEnd, ticket: bytes) -> None:
+        self.end = end
+        self.ticket = ticket
+        self._lock = threading.Lock()
+        self._open: set[Channel] = set()
+        self._idle: list[Channel] = []
+        self._closed = False
+
+    @classmethod
+    def open(
+        cls, offer: pb.SignInReply, transport: str, tcp: TcpClientEnd, deadline: Deadline
+    ) -> Self:
+        """`auto` tries each and moves on. UCX without RDMA is slower than `tcp`."""
+        if transport in ("auto", "shm"):
+            try:
+                return cls(ShmClientEnd(offer.shm_socket), offer.ticket)._proven(deadline)
+            except OSError as error:
+                # A slow shard is no reason to settle for the slower transport.
+                if transport == "shm" or isinstance(error, TimeoutError):
+                    raise
+                _log.info("kvstore does without shm: %s", error)
+        if transport == "ucx" or (transport == "auto" and offer.rdma and has_rdma()):
+            patience_s = max(deadline.silence_s, _UCX_START_S)
+            try:
+                return cls(UcxClientEnd(tcp), offer.ticket)._proven(Deadline.allowing(patience_s))
+            except OSError as error:
+                if transport == "ucx":
+                    raise
+                _log.warning("kvstore does without RDMA to %s: %s", tcp.address.host, error)
+            deadline = Deadline.allowing(deadline.silence_s)
+        return cls(tcp, offer.ticket)._proven(deadline)
+
+    def run(self, exchange: Exchange[T], deadline: Deadline) -> T:
+        """A connection is reused only after an exchange that ran to its end."""
+        with self._lock:
+            channel = self._idle.pop() if self._idle else None
+        fresh, finished = channel is None, False
+        if channel is None:
+            channel = open_channel(self.end.dial(deadline), deadline)
+            self._open.add(channel)
+        try:
+            channel.deadline = deadline
+            if fresh:
+                hello = pb.Hello(ticket=self.ticket, ucx=self.end.name == "ucx")
+                channel.ask(pb.Request(hello=hello), "welcome")
+                self.end.greet(channel)
+            result = exchange(channel, self.end)
+            finished = True
+            return result
+        finally:
+            with self._lock:
+                if finished and not self._closed:
+                    self._idle.append(channel)
+                else:
+                    self._hang_up(channel)
+
+    def ping(self, deadline: Deadline, known_digest: int = 0) -> pb.News:
+        request = pb.Request(heartbeat=pb.Heartbeat(topology_digest=known_digest))
+        return self.run(lambda channel, _: channel.ask(request, "news").news, deadline)
+
+    def drop_idle(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._hang_up(self._idle.pop())
+
+    def close(self) -> None:
+        """A connection in use stays until its call ends: its thread may be writing the arena."""
+        self._closed = True
+        self.drop_idle()
+        self.end.close()
+
+    def disown(self) -> None:
+        """In a forked child. The parent's sockets must be neither shared nor held open."""
+        for channel in list(self._open):
+            channel.close()
+
+    def _proven(self, deadline: Deadline) -> Self:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self.ping(deadline)
+            on_failure.pop_all()
+        return self
+
+    def _hang_up(self, channel: Channel) -> None:
+        channel.close()
+        self._open.discard(channel)

@@ -1,0 +1,232 @@
+"""Who the shards are, kept in Redis. While that is away, the last view stands."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from urllib.parse import urlsplit
+
+import redis
+from google.protobuf.message import DecodeError
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+from xxhash import xxh3_64_intdigest
+
+from kvstore.base.labels import Clock
+from kvstore.base.limits import MAX_SHARDS
+from kvstore.base.throttled_log import ThrottledLog
+from kvstore.shard.purges import Purges, well_formed
+from kvstore.wire import shard_pb2 as pb
+from kvstore.wire.address import Address
+
+BEAT_S = 0.5
+# A shard that has been silent for this long is down, and its copies are made anew.
+DOWN_AFTER_S = 5.0
+_FORGOTTEN_AFTER_MS = 3_600_000
+_TIMEOUT_S = 1.0
+_SHARDS, _PURGES = "kvstore:shards", "kvstore:purges"
+_log = logging.getLogger("kvstore.shard")
+
+
+@dataclass(frozen=True)
+class View:
+    """By id. `digest` changes whenever blocks may have to move."""
+
+    live: dict[str, pb.Registration]
+    down: dict[str, pb.Registration] = field(default_factory=dict)
+    as_of_ms: int = 0
+    _topologies: dict[str, pb.Topology] = field(default_factory=dict)
+
+    @cached_property
+    def digest(self) -> int:
+        facts = [
+            (
+                name,
+                each.started_at_ms,
+                each.state,
+                each.zone,
+                each.copies,
+                sorted(each.weights.items()),
+            )
+            for name, each in sorted(self.live.items())
+        ]
+        return xxh3_64_intdigest(repr(facts).encode())
+
+    def topology(self, tenant: str) -> pb.Topology:
+        """Of the shards that may hold its blocks."""
+        if tenant not in self._topologies:
+            serving = [each for _, each in sorted(self.live.items()) if tenant in each.weights]
+            topology = pb.Topology(clustered=True, copies=max([1, *(s.copies for s in serving)]))
+            for each in serving:
+                topology.members.add(
+                    id=each.id,
+                    address=each.address,
+                    zone=each.zone,
+                    weight=each.weights[tenant],
+                    leaving=each.state == pb.LEAVING,
+                    handing_off=each.settled_digest != self.digest,
+                )
+            topology.digest = xxh3_64_intdigest(topology.SerializeToString())
+            topology.as_of_ms = self.as_of_ms
+            self._topologies[tenant] = topology
+        return self._topologies[tenant]
+
+
+def open_redis(url: str) -> tuple[redis.Redis, str]:
+    """Also where it is, without any password."""
+    try:
+        client = redis.Redis.from_url(
+            url.strip(),
+            socket_timeout=_TIMEOUT_S,
+            socket_connect_timeout=_TIMEOUT_S,
+            retry=Retry(NoBackoff(), 0),
+        )
+        client.connection_pool.make_connection()  # which checks the options, and does not connect
+    except (ValueError, TypeError):
+        raise ValueError(
+            "--redis must be like redis://HOST:6379/0, rediss://… or unix://…"
+        ) from None
+    parts = urlsplit(url.strip())
+    return client, parts.netloc.rpartition("@")[2] or parts.path
+
+
+class Membership:
+    """`own` is this shard's entry. Whoever changes it calls `wake`."""
+
+    def __init__(
+        self,
+        url: str,
+        own: pb.Registration,
+        clock: Clock,
+        purges: Purges,
+        on_contact: Callable[[set[str]], None],
+        is_erasing: Callable[[], bool],
+    ) -> None:
+        """`on_contact` gets the tenants that have new purges."""
+        self._redis, self.location = open_redis(url)
+        self.own = own
+        self.view = View({own.id: own})
+        self.failures = 0
+        self._clock = clock
+        self._purges = purges
+        self._on_contact = on_contact
+        self._is_erasing = is_erasing
+        self._log = ThrottledLog("kvstore.shard")
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
+        self._heard_at = self._lenient_until = self._unsure_until = 0.0
+        self._superseded = False
+        self._shared_purges: dict[str, int] = {}
+
+    @property
+    def in_touch(self) -> bool:
+        return self._heard_at > 0 and time.monotonic() - self._heard_at < 4 * BEAT_S
+
+    def learn_purges(self) -> None:
+        """Before the shard serves. A wrong password stops the start, and an outage does not."""
+        try:
+            self._exchange(register=False)
+        except (redis.AuthenticationError, redis.ResponseError) as error:
+            raise OSError(f"Redis at {self.location} refuses us: {error}") from None
+        except redis.RedisError as error:
+            self._note_failure(error)
+
+    def start(self) -> None:
+        if self.in_touch:
+            self.beat()
+        threading.Thread(target=self._keep, name="kvstore-membership", daemon=True).start()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def beat(self) -> int:
+        """Tells and learns what is new. Returns Redis's time, or 0 if that is out of reach."""
+        try:
+            return self._exchange(register=not self._superseded)
+        except redis.RedisError as error:
+            self._note_failure(error)
+            return 0
+
+    def _keep(self) -> None:
+        while True:
+            self._wake.wait(BEAT_S)
+            self._wake.clear()
+            self.beat()
+
+    def _note_failure(self, error: Exception) -> None:
+        self.failures += 1
+        self._heard_at = 0.0
+        self._log.warn("redis", f"Redis at {self.location}: {error}. The shards stay as they were")
+
+    def _exchange(self, register: bool) -> int:
+        with self._lock:
+            own, calls = self.own, self._redis.pipeline()
+            own.seen_at_ms, own.erasing = self._clock.now_ms(), self._is_erasing()
+            if news := dict(self._purges.until_ms.items() - self._shared_purges.items()):
+                calls.zadd(_PURGES, news, gt=True)
+            calls.time()
+            calls.hgetall(_SHARDS)
+            calls.zrange(_PURGES, 0, -1, withscores=True)
+            if register:
+                calls.hset(_SHARDS, own.id, own.SerializeToString())
+            asked_ns = time.time_ns()
+            (seconds, microseconds), entries, purges = calls.execute()[bool(news) :][:3]
+            now_ms: int = seconds * 1000 + microseconds // 1000
+            self._clock.offset_ms = now_ms - (asked_ns + time.time_ns()) // 2_000_000
+
+            self._shared_purges = well_formed({n.decode("latin-1"): ms for n, ms in purges})
+            affected = self._purges.learn(self._shared_purges)
+            self._on_contact(affected)
+            own.purged_as_of_ms = now_ms
+            if register or self._superseded:
+                self._follow(_parse(entries), now_ms)
+            self._heard_at = time.monotonic()
+            if affected:
+                self.wake()
+            return now_ms
+
+    def _follow(self, entries: dict[str, pb.Registration], now_ms: int) -> None:
+        own, before = self.own, self.view
+        # After an outage, or in a Redis that came back empty, the others have yet to speak.
+        if not self.in_touch or own.id not in entries:
+            self._lenient_until = time.monotonic() + DOWN_AFTER_S
+        if not (self.in_touch or before.as_of_ms):  # we have seen no view to stand in for them
+            self._unsure_until = time.monotonic() + 4 * BEAT_S
+        lenient = time.monotonic() < self._lenient_until
+
+        def is_fresh(entry: pb.Registration) -> bool:
+            return now_ms - entry.seen_at_ms < DOWN_AFTER_S * 1000 and entry.state != pb.GONE
+
+        twin = entries.get(own.id, own)
+        self._superseded = twin.started_at_ms > own.started_at_ms and is_fresh(twin)
+        if self._superseded:
+            self._log.warn("twin", f"{twin.address} has our id {own.id!r}: give each its own --id")
+        else:
+            entries[own.id] = pb.Registration.FromString(own.SerializeToString())
+        live, down = {}, {}
+        for name, entry in ((before.live if lenient else {}) | entries).items():
+            if is_fresh(entry) or (lenient and name in before.live and entry.state != pb.GONE):
+                live[name] = entry
+            elif now_ms - entry.seen_at_ms > _FORGOTTEN_AFTER_MS:
+                self._redis.hdel(_SHARDS, name)
+            else:
+                down[name] = entry
+        as_of_ms = now_ms if time.monotonic() >= self._unsure_until else 0
+        self.view = View(dict(sorted(live.items())[:MAX_SHARDS]), down, as_of_ms)
+        if live.keys() != before.live.keys():
+            ids = sorted(live)
+            line = f"the cluster has {len(ids)} shard(s): {' '.join(ids)}"
+            _log.info("%s", line, extra={"shards": ids})
+
+
+def _parse(entries: dict[bytes, bytes]) -> dict[str, pb.Registration]:
+    parsed = {}
+    for content in entries.values():
+        with suppress(DecodeError, ValueError):
+            entry = pb.Registration.FromString(content)
+            Address.parse(entry.address)
+            parsed[entry.id] = entry
+    return parsed

@@ -1,0 +1,103 @@
+"""The frame ports: a bounded number of connections, each on a thread of its own.
+
+Payload moves in system calls that release the GIL, so these threads use every core.
+"""
+
+import contextlib
+import errno
+import socket
+import threading
+from collections import Counter
+
+from kvstore.base.limits import MAX_CONNECTIONS
+from kvstore.base.throttled_log import ThrottledLog
+from kvstore.shard.host import Host
+from kvstore.shard.metrics import Metrics
+from kvstore.shard.session import STALL_S, Session
+from kvstore.transport.contract import Port
+from kvstore.transport.ucx.shard_end import UcxAccess
+from kvstore.wire import shard_pb2 as pb
+from kvstore.wire.channel import Channel
+from kvstore.wire.deadline import Deadline
+from kvstore.wire.packed import ProtocolError
+from kvstore.wire.tls import open_channel
+
+_ACCEPT_RETRY_S = 0.1
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class FrameServer:
+    def __init__(self, ends: list[Port], ucx: UcxAccess, host: Host, metrics: Metrics) -> None:
+        self._ucx = ucx
+        self._ends = ends
+        self._host = host
+        self._metrics = metrics
+        self._log = ThrottledLog("kvstore.shard")
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._sessions: dict[Channel, Session] = {}
+        self.refused_connections = 0
+
+    def connections(self) -> Counter[str]:
+        """By transport."""
+        with self._lock:
+            return Counter(session.transport for session in self._sessions.values())
+
+    def start(self) -> None:
+        for end in self._ends:
+            threading.Thread(target=self._accept, args=(end,), daemon=True).start()
+
+    def stop(self) -> None:
+        """Takes no more connections. Those that are open end with the process."""
+        self._stopped.set()
+        for end in self._ends:
+            end.listener.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self, end: Port) -> None:
+        while not self._stopped.is_set():
+            try:
+                connection = end.secure(end.listener.accept()[0])
+            except OSError as error:
+                if not self._stopped.wait(_ACCEPT_RETRY_S * (error.errno in _OUT_OF_RESOURCES)):
+                    self._log.warn("accept", f"cannot accept a connection: {error}")
+                continue
+            channel = open_channel(connection, Deadline.allowing(STALL_S))
+            try:
+                self._admit(channel, end)
+            except RuntimeError as error:  # over our limit, or the system's on threads
+                self._refuse(channel, error)
+                self._forget(channel)
+
+    def _admit(self, channel: Channel, end: Port) -> None:
+        session = Session(channel, end, self._ucx, self._host, self._metrics)
+        with self._lock:
+            if len(self._sessions) >= MAX_CONNECTIONS:
+                raise RuntimeError(f"the shard is at its limit of {MAX_CONNECTIONS} connections")
+            self._sessions[channel] = session
+        threading.Thread(target=self._serve, args=(channel, session), daemon=True).start()
+
+    def _serve(self, channel: Channel, session: Session) -> None:
+        try:
+            session.serve()
+        except (ProtocolError, TimeoutError) as error:
+            self._refuse(channel, error)
+        except OSError as error:
+            self._log.warn("lost", f"lost a {session.transport} connection: {error}")
+        finally:
+            session.close()
+            self._forget(channel)
+
+    def _refuse(self, channel: Channel, error: Exception) -> None:
+        with self._lock:
+            self.refused_connections += 1
+        self._log.warn(type(error).__name__, f"refused a connection: {error}")
+        # A stalled reader would take a frame for the next bytes of its payload.
+        if not isinstance(error, TimeoutError):
+            channel.deadline = Deadline.allowing(0)
+            with contextlib.suppress(OSError):
+                channel.send(pb.Reply(refusal=pb.Refusal(reason=str(error))))
+
+    def _forget(self, channel: Channel) -> None:
+        with self._lock:
+            self._sessions.pop(channel, None)
+        channel.close()

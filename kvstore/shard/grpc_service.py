@@ -1,0 +1,126 @@
+"""The gRPC port, and who may call what on it."""
+
+import hmac
+import ipaddress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from urllib.parse import unquote
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from kvstore.base.limits import MAX_CONNECTIONS, MAX_REQUEST_BYTES
+from kvstore.client.scoring import Prompt, score
+from kvstore.shard.host import Host
+from kvstore.shard.quotas import Quota
+from kvstore.wire import packed, shard_pb2_grpc
+from kvstore.wire import shard_pb2 as pb
+
+_WORKERS = 8
+_OPTIONS = [
+    # By default gRPC shares a busy port with the process that has it.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.server_handshake_timeout_ms", 10_000),
+]
+
+
+class ShardService(shard_pb2_grpc.ShardServicer):
+    def __init__(
+        self,
+        host: Host,
+        quotas: list[Quota],
+        admin_token: str | None,
+        ports: pb.SignInReply,
+        status: Callable[[str | None], pb.StatusReply],
+    ) -> None:
+        """`status` is of one tenant, or of all."""
+        self._host = host
+        self._quotas = quotas
+        self._admin_token = admin_token
+        self._ports = ports
+        self._status = status
+
+    def SignIn(self, request: pb.SignInRequest, context: grpc.ServicerContext) -> pb.SignInReply:
+        name = self._tenant_of(request.token, context)
+        reply = pb.SignInReply(topology=self._host.topology(name))
+        if tenant := self._host.tenants.get(name):
+            reply.MergeFrom(self._ports)
+            reply.ticket = tenant.ticket
+        return reply
+
+    def Lookup(self, request: pb.LookupRequest, context: grpc.ServicerContext) -> pb.LookupReply:
+        tenant = self._host.tenants.get(self._tenant_of(request.token, context))
+        try:
+            packed.count_keys(request.keys)
+        except packed.ProtocolError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        return pb.LookupReply(count=tenant.stack.lookup(request.keys) if tenant else 0)
+
+    def Score(self, request: pb.ScoreRequest, context: grpc.ServicerContext) -> pb.ScoreReply:
+        if not (locate := self._host.locator(self._tenant_of(request.token, context))):
+            context.abort(grpc.StatusCode.UNAVAILABLE, "it is connecting to its cluster: ask again")
+        prompt = Prompt(request.token_ids[:], request.salt or None, request.adapter or None)
+        try:
+            scores = score(locate, prompt, request.replicas)
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        return pb.ScoreReply(scores=[pb.ReplicaScore(**each._asdict()) for each in scores])
+
+    def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusReply:
+        if self._admin_token and _same(request.token, self._admin_token):
+            return self._status(None)
+        return self._status(self._tenant_of(request.token, context))
+
+    def Purge(self, request: pb.PurgeRequest, context: grpc.ServicerContext) -> pb.PurgeReply:
+        with self._as_admin(request.token, context):
+            return self._host.purge(request.tenant, request.model)
+
+    def Drain(self, request: pb.DrainRequest, context: grpc.ServicerContext) -> pb.ClusterStatus:
+        with self._as_admin(request.token, context):
+            return self._host.drain()
+
+    def _tenant_of(self, token: str, context: grpc.ServicerContext) -> str:
+        for quota in self._quotas:
+            if not quota.token or _same(token, quota.token):
+                return quota.name
+        reason = "the token is wrong" if token else "a token is needed: set KVSTORE_TOKEN"
+        return context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+
+    @contextmanager
+    def _as_admin(self, token: str, context: grpc.ServicerContext) -> Iterator[None]:
+        if self._admin_token:
+            if not _same(token, self._admin_token):
+                reason = "the admin token is wrong or missing: set KVSTORE_ADMIN_TOKEN"
+                context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
+        elif self._quotas[0].token or not _is_local(context.peer()):
+            reason = "the shard takes no admin calls from here: start it with --admin-token"
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
+        try:
+            yield
+        except ValueError as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
+
+def grpc_server(service: ShardService) -> grpc.Server:
+    server = grpc.server(
+        ThreadPoolExecutor(_WORKERS), options=_OPTIONS, maximum_concurrent_rpcs=MAX_CONNECTIONS
+    )
+    shard_pb2_grpc.add_ShardServicer_to_server(service, server)
+    checks = health.HealthServicer()
+    checks.set(
+        pb.DESCRIPTOR.services_by_name["Shard"].full_name, health_pb2.HealthCheckResponse.SERVING
+    )
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    return server
+
+
+def _same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.encode(), secret.encode())
+
+
+def _is_local(peer: str) -> bool:
+    """Of a peer like ipv4:127.0.0.1:40000."""
+    host = unquote(peer).partition(":")[2].rpartition(":")[0]
+    return ipaddress.ip_address(host.strip("[]")).is_loopback

@@ -1,0 +1,67 @@
+"""The purges that a shard knows of. They never expire, as any shard may be away for long."""
+
+import re
+import threading
+from collections.abc import Callable, Mapping
+
+from kvstore.base.labels import ANY_MODEL, MODEL_BITS, Clock, Retention
+
+EVERY_TENANT = "*"
+MAX_PURGES = 10_000
+# Shards know Redis's time only to within a round trip.
+_MARGIN_MS = 100
+_NAME = re.compile(r"[0-9]{1,7}:[\w*-]{0,63}", re.ASCII)
+# A label must hold the times that follow.
+_LATEST_MS = (1 << 64 - MODEL_BITS) - (1 << 32)
+
+
+def well_formed(until_ms: Mapping[str, object]) -> dict[str, int]:
+    """Of the purges that Redis or a file has, those that a shard could have made."""
+    return {
+        name: int(ms)
+        for name, ms in until_ms.items()
+        if _NAME.fullmatch(name) and isinstance(ms, int | float) and 0 < ms < _LATEST_MS
+    }
+
+
+class Purges:
+    """By `MODEL:TENANT`, the time up to which blocks are gone. A later time replaces an earlier."""
+
+    def __init__(
+        self,
+        retentions: Mapping[str, Retention],
+        clock: Clock,
+        saved: Mapping[str, int],
+        save: Callable[[dict[str, int]], None],
+    ) -> None:
+        self.until_ms: dict[str, int] = {}
+        self._retentions = retentions
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._save: Callable[[dict[str, int]], None] = lambda _: None
+        self.learn(saved)
+        self._save = save
+
+    def begin(self, tenant: str, model: int) -> set[str]:
+        """Returns the tenants that must now sweep."""
+        name = f"{model}:{tenant}"
+        if len(self.until_ms) >= MAX_PURGES and name not in self.until_ms and model != ANY_MODEL:
+            raise ValueError(f"{MAX_PURGES} different purges are on record: purge a whole tenant")
+        # New blocks are labelled just after the last purge, which may lie ahead of the clock.
+        now_ms = max(self._clock.now_ms(), *self.until_ms.values(), 0)
+        return self.learn({name: now_ms + _MARGIN_MS})
+
+    def learn(self, until_ms: Mapping[str, int]) -> set[str]:
+        """Returns the tenants that must now sweep."""
+        with self._lock:
+            news = {name: ms for name, ms in until_ms.items() if ms > self.until_ms.get(name, 0)}
+            affected = set()
+            for name, ms in news.items():
+                model, _, whose = name.partition(":")
+                for tenant, retention in self._retentions.items():
+                    if whose in (tenant, EVERY_TENANT) and retention.purge(int(model), ms):
+                        affected.add(tenant)
+            if news:
+                self.until_ms = self.until_ms | news
+                self._save(self.until_ms)
+            return affected

@@ -1,0 +1,34 @@
+"""What clients have done to one tenant's blocks, noted for the hand-off to catch up on."""
+
+import threading
+
+from kvstore.store.hot_blocks import HotBlockTracker
+
+_MOST_BYTES = 16 << 20
+
+
+class KeyLog:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._keys = bytearray()
+
+    def add(self, keys: bytes) -> None:
+        with self._lock:
+            if len(self._keys) <= _MOST_BYTES:
+                self._keys += keys
+
+    def take(self) -> tuple[bytes, bool]:
+        """The keys since the last call, and whether those are all."""
+        with self._lock:
+            keys, self._keys = self._keys, bytearray()
+        return bytes(keys), len(keys) <= _MOST_BYTES
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.stored, self.read = KeyLog(), KeyLog()
+        self.heat = HotBlockTracker()
+
+    def note_read(self, keys: bytes) -> None:
+        self.read.add(keys)
+        self.heat.note_read(keys)

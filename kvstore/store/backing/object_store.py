@@ -1,0 +1,52 @@
+"""What the backing tier asks of the place that keeps its segments."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import unquote, urlsplit
+
+from kvstore.store.backing.shared_folder import SharedFolder
+from kvstore.store.segment import FORMAT_NAME
+from kvstore.store.views import Views
+
+
+class ObjectStore(Protocol):
+    """Safe between threads. Every failure is an OSError.
+
+    FileNotFoundError is for a segment that is not there, and PermissionError for a store that
+    answers and will not have us.
+    """
+
+    def names(self, after: str) -> Iterator[tuple[str, int]]:
+        """Each name that sorts after that one, with its size."""
+
+    def read(self, name: str, offset: int, views: Views) -> None:
+        """What lies past the end is left unfilled."""
+
+    def write(self, name: str, content: memoryview) -> None:
+        """Whole pages. Others see all of it or nothing."""
+
+    def delete(self, name: str) -> None:
+        """No error if it is gone already."""
+
+
+def open_store(url: str, tenant: str = "") -> ObjectStore:
+    """Ours is one folder within the place that is named. Nothing else there is touched."""
+    parts = urlsplit(url.strip())
+    folder = f"tenant-{tenant}/{FORMAT_NAME}" if tenant else FORMAT_NAME
+    if "@" in parts.netloc:
+        raise ValueError(
+            "--backing takes no credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        )
+    if parts.query or parts.fragment:
+        raise ValueError(
+            "--backing takes nothing after ? or #: its bounds are --backing-size and "
+            "--backing-age, and an S3 endpoint goes in AWS_ENDPOINT_URL"
+        )
+    if parts.scheme == "file" and parts.netloc in ("", "localhost") and parts.path[:1] == "/":
+        return SharedFolder(Path(unquote(parts.path), folder))
+    if parts.scheme == "s3" and parts.netloc:
+        from kvstore.store.backing.s3 import Bucket  # boto3 is slow to import
+
+        return Bucket(parts.netloc, f"{parts.path.strip('/')}/{folder}/".lstrip("/"))
+    raise ValueError(f"--backing must be like file:///mnt/kv or s3://bucket/prefix, not {url!r}")

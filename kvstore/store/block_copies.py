@@ -1,0 +1,44 @@
+"""Copies of blocks from wherever a shard has them. Making one is no use of the block."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from kvstore.store import views as v
+from kvstore.store.lower_tier import LowerTier
+from kvstore.store.memory_tier import MemoryTier
+from kvstore.store.segment import Headers
+from kvstore.store.views import Views
+
+_LEASE_S = 10.0
+
+
+def collect(
+    pool: MemoryTier, arena: memoryview, tiers: Sequence[LowerTier], headers: Headers
+) -> tuple[Headers, list[Views]]:
+    """Those that are in memory or in one of `tiers`, with their sizes and labels filled in."""
+    headers = headers.copy()
+    sizes = headers["size"]
+    read = pool.borrow(headers, _LEASE_S)
+    v.gather(v.at(arena, read.extents), copy := v.page_buffer(read.payload_bytes))
+    sizes *= pool.stands(read.lease)
+    pool.end(read.lease)
+    copies = v.split([copy], sizes[sizes != 0].tolist())
+    by_position = dict(zip(sizes.nonzero()[0].tolist(), copies, strict=True))
+
+    for tier in tiers:
+        gone = deque((sizes == 0).nonzero()[0].tolist())
+        while gone:
+            run = tier.catalogue.locate(headers["key"][list(gone)].tobytes(), tier.read_bytes)
+            if run is None:
+                gone.popleft()
+                continue
+            run_sizes = run.headers["size"].tolist()
+            blocks = list(v.split([v.page_buffer(sum(run_sizes))], run_sizes))
+            for header, block, whole in zip(
+                run.headers, blocks, tier.read(run, blocks), strict=True
+            ):
+                position = gone.popleft()
+                if whole:
+                    by_position[position] = block
+                    sizes[position], headers["label"][position] = header["size"], header["label"]
+    return headers[sizes != 0], [by_position[position] for position in sorted(by_position)]

@@ -1,0 +1,188 @@
+"""Which segment holds each block of a lower tier. Bookkeeping only."""
+
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvstore.base.arrays import KEY, Flags, Numbers, widened
+from kvstore.base.key_index import KeyIndex
+from kvstore.base.labels import Retention, models_of
+from kvstore.store.segment import HEADER, Headers, Segment, run_length
+
+_NEVER = -(1 << 62)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Blocks that one read fetches."""
+
+    segment: Segment
+    headers: Headers
+    used_at: Numbers
+
+
+class Catalogue:
+    """Safe between threads. Slot 0 and segment 0 stand for a block that is not here."""
+
+    def __init__(self, retention: Retention) -> None:
+        self._retention = retention
+        self.blocks = self.payload_bytes = 0
+        self._lock = threading.RLock()
+        self._index = KeyIndex()
+        self._header_by_slot = np.zeros(1, HEADER)
+        self._segment_by_slot = np.zeros(1, np.int32)
+        self._used_at_by_slot: Numbers = np.zeros(1, np.int64)
+        self._segments: dict[int, Segment] = {}
+        self._spare_numbers: list[int] = []
+        self._begun_at_by_segment: Numbers = np.zeros(1, np.int64)
+
+    def sizes(self, keys: bytes) -> Numbers:
+        """0 for a block that is not here."""
+        with self._lock:
+            return self._header_by_slot["size"][self._index.find(keys)].astype(np.int64)
+
+    def written_before(self, keys: bytes, time_us: int) -> Flags:
+        """True also for a block that is not here."""
+        with self._lock:
+            numbers = self._segment_by_slot[self._index.find(keys)]
+            return self._begun_at_by_segment[numbers] <= time_us
+
+    def locate(self, keys: bytes, most_bytes: int) -> Run | None:
+        """The first block, and as many of the next as follow it in its segment and fit."""
+        with self._lock:
+            slots = self._index.find(keys)
+            if not (number := int(self._segment_by_slot[slots[0]])):
+                return None
+            sizes = self._header_by_slot["size"][slots]
+            apart = (self._segment_by_slot[slots] != number) | (sizes.cumsum() > most_bytes)
+            headers = self._header_by_slot[slots[: max(np.append(apart, True).argmax(), 1)]]
+            count = run_length(headers)
+            used_at = self._used_at_by_slot[slots[:count]]
+            return Run(self._segments[number], headers[:count], used_at)
+
+    def use(self, keys: bytes, now: int) -> None:
+        """A client read these blocks, from whichever tier."""
+        with self._lock:
+            self._used_at_by_slot[self._index.find(keys)] = now
+
+    def announce(self, segment: Segment, headers: Headers) -> None:
+        """Their bytes may be in the segment from now on, whatever becomes of the write."""
+        labels = np.sort(headers["label"])
+        models, firsts = np.unique(models_of(labels), return_index=True)
+        with self._lock:
+            if not (segment.number or segment.dropped):
+                self._enter(segment)
+            for model, label in zip(models.tolist(), labels[firsts].tolist(), strict=True):
+                segment.oldest_labels[model] = min(segment.oldest_labels.get(model, label), label)
+            segment.doomed |= self._holds_purged(segment)
+
+    def add(self, segment: Segment, headers: Headers, replace: bool = True) -> None:
+        with self._lock:
+            if segment.dropped:
+                return
+            self.announce(segment, headers)
+            if (dead := self._retention.is_dead(headers["label"])).any():
+                headers = headers[~dead]
+                segment.doomed |= not (len(headers) or segment.slots)
+            slots, rows = np.unique(self._slots_for(headers["key"].tobytes()), return_index=True)
+            if not replace:
+                new = self._segment_by_slot[slots] == 0
+                slots, rows = slots[new], rows[new]
+            self._count(slots, -1)
+            self._header_by_slot[slots] = headers[rows]
+            self._segment_by_slot[slots] = segment.number
+            self._count(slots, +1)
+            segment.slots.append(slots.astype(np.int32))
+
+    def lose(self, segment: Segment, headers: Headers) -> int:
+        """Forgets damaged records, and says how many of them were still in use."""
+        with self._lock:
+            slots = self._index.find(headers["key"].tobytes())
+            same = self._header_by_slot["offset"][slots] == headers["offset"]
+            return self._remove(self._within(segment, slots[same]))
+
+    def drop(self, segment: Segment) -> int:
+        """Forgets a whole segment, and says how many blocks went with it."""
+        with self._lock:
+            count = self._remove(self._slots_of(segment))
+            if segment.number:
+                del self._segments[segment.number]
+                self._spare_numbers.append(segment.number)
+            segment.number, segment.dropped = 0, True
+            return count
+
+    def forget(self, keys: bytes) -> tuple[int, list[Segment]]:
+        """How many blocks went, and the segments that this dooms."""
+        with self._lock:
+            slots = self._index.find(keys)
+            return self._clear(np.unique(slots[self._segment_by_slot[slots] != 0]))
+
+    def sweep(self, purged: bool) -> tuple[int, list[Segment]]:
+        """Forgets what is purged or has expired. Returns the same as `forget`."""
+        with self._lock:
+            slots = self._segment_by_slot.nonzero()[0]
+            dead = self._retention.is_dead(self._header_by_slot["label"][slots])
+            count, doomed = self._clear(slots[dead])
+            for segment in self._segments.values() if purged else ():
+                if not segment.doomed and self._holds_purged(segment):
+                    segment.doomed = True
+                    doomed.append(segment)
+            return count, doomed
+
+    def _clear(self, slots: Numbers) -> tuple[int, list[Segment]]:
+        touched = [self._segments[n] for n in np.unique(self._segment_by_slot[slots]).tolist()]
+        count = self._remove(slots)
+        emptied = [segment for segment in touched if not len(self._slots_of(segment))]
+        for segment in emptied:
+            segment.doomed = True
+        return count, emptied
+
+    def _holds_purged(self, segment: Segment) -> bool:
+        labels = np.fromiter(segment.oldest_labels.values(), np.uint64)
+        return bool(self._retention.is_purged(labels).any())
+
+    def _enter(self, segment: Segment) -> None:
+        spare = self._spare_numbers
+        segment.number = spare.pop() if spare else len(self._segments) + 1
+        self._segments[segment.number] = segment
+        self._begun_at_by_segment = widened(self._begun_at_by_segment, segment.number)
+        self._begun_at_by_segment[segment.number] = segment.begun_at_us
+
+    def _slots_for(self, keys: bytes) -> Numbers:
+        """Gives a slot to each key that has none."""
+        found = self._index.find(keys)
+        if found.all():
+            return found
+        slots = self._index.claim(np.frombuffer(keys, KEY)[found == 0])
+        self._index.recycle(slots[~self._index.publish(slots)])
+        self._widen(int(slots.max()))
+        self._used_at_by_slot[slots] = _NEVER
+        return self._index.find(keys)
+
+    def _widen(self, slot: int) -> None:
+        self._header_by_slot = widened(self._header_by_slot, slot)
+        self._segment_by_slot = widened(self._segment_by_slot, slot)
+        self._used_at_by_slot = widened(self._used_at_by_slot, slot)
+
+    def _slots_of(self, segment: Segment) -> Numbers:
+        return self._within(segment, np.concatenate([np.zeros(0, np.int64), *segment.slots]))
+
+    def _within(self, segment: Segment, slots: Numbers) -> Numbers:
+        numbers = self._segment_by_slot[slots]
+        return np.unique(slots[(numbers == segment.number) & (numbers != 0)])
+
+    def _remove(self, slots: Numbers) -> int:
+        self._count(slots, -1)
+        self._segment_by_slot[slots] = self._header_by_slot["size"][slots] = 0
+        self._let_go(slots)
+        return len(slots)
+
+    def _let_go(self, slots: Numbers) -> None:
+        self._index.remove(slots)
+        self._index.recycle(slots)
+
+    def _count(self, slots: Numbers, sign: int) -> None:
+        sizes = self._header_by_slot["size"][slots]
+        self.blocks += sign * int(np.count_nonzero(sizes))
+        self.payload_bytes += sign * int(sizes.sum())

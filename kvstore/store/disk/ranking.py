@@ -1,0 +1,160 @@
+"""The disk's catalogue, with an eviction policy that says which blocks a reclaim must keep."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvstore.base.arrays import Numbers, widened
+from kvstore.base.labels import Retention
+from kvstore.eviction.policy import Arrival, Cause, Policy
+from kvstore.store.allocator import aligned
+from kvstore.store.catalogue import Catalogue
+from kvstore.store.segment import HEADER, Headers, Segment
+
+# The policy keeps this share of a drive. So a reclaim frees at least a quarter of a segment, and
+# blocks that are never read again are gone by the time that theirs is the oldest.
+_VALUED_SHARE = 0.75
+# Below this the oldest segment goes first, or a few hot blocks would keep a dead one for ever.
+_CHEAP_SHARE = 0.25
+_VICTIMS_PER_STEP = 1024
+
+
+class RankedCatalogue(Catalogue):
+    """A block that the policy gives up is served until its segment goes, and a use revives it.
+
+    A slot lives while its block is on the disk or the policy ranks it.
+    """
+
+    def __init__(self, policy: Policy, retention: Retention) -> None:
+        super().__init__(retention)
+        self._policy = policy
+        self._last_rank = 0
+        self._rank_by_slot: Numbers = np.zeros(1, np.int64)  # order of admission, or 0
+        # Bytes of records, without the padding that a move would only write again.
+        self._valued_by_segment: Numbers = np.zeros(1, np.int64)
+        self._written_by_segment: Numbers = np.zeros(1, np.int64)
+
+    def rank(self, headers: Headers) -> None:
+        """Parents first. They need not be on the disk yet."""
+        with self._lock:
+            slots = self._slots_for(headers["key"].tobytes())
+            self._header_by_slot["parent"][slots] = headers["parent"]
+            self._touch(slots)
+
+    def add(self, segment: Segment, headers: Headers, replace: bool = True) -> None:
+        with self._lock:
+            super().add(segment, headers, replace)
+            self._written_by_segment[segment.number] += _record_bytes(headers["size"]).sum()
+
+    def use(self, keys: bytes, now: int) -> None:
+        with self._lock:
+            slots = self._index.find(keys)
+            self._used_at_by_slot[slots] = now
+            self._touch(slots[slots != 0])
+
+    def cheapest(self, segments: Sequence[Segment]) -> Segment:
+        """Of one drive's sealed segments, oldest first, the one with the least to keep."""
+        numbers = np.array([segment.number for segment in segments])
+        while True:
+            with self._lock:  # in steps, as lookups wait for this lock
+                valued, written = (
+                    self._valued_by_segment[numbers],
+                    self._written_by_segment[numbers],
+                )
+                excess_bytes = int(valued.sum() - _VALUED_SHARE * written.sum())
+                if excess_bytes <= 0 or not self._give_up(excess_bytes):
+                    return segments[int(np.maximum(valued / (written + 1), _CHEAP_SHARE).argmin())]
+
+    def ranked(self) -> bytes:
+        """Every key, the most valuable first."""
+        with self._lock:
+            order, key_by_slot = self._policy.ranking(), self._index.key_by_slot.copy()
+            here = self._segment_by_slot != 0
+            given_up = (here & (self._rank_by_slot == 0)).nonzero()[0]
+        slots = np.fromiter(order, np.int64)
+        return key_by_slot.take(np.concatenate((slots[here[slots]], given_up))).tobytes()
+
+    def valued(self, segment: Segment) -> Headers:
+        """In the order of the file. A doomed segment does not go for room, so there it is all."""
+        with self._lock:
+            slots = self._slots_of(segment)
+            kept = (self._rank_by_slot[slots] != 0) | segment.doomed
+            headers: Headers = self._header_by_slot[slots[kept]]
+        return headers[headers["offset"].argsort()]
+
+    def _touch(self, slots: Numbers) -> None:
+        # A block is worthless without its ancestors, so they come back with it.
+        generations = []
+        generation = slots
+        while len(generation := generation[self._rank_by_slot[generation] == 0]):
+            generation = generation[np.sort(np.unique(generation, return_index=True)[1])]
+            generations.append(generation)
+            self._rank_by_slot[generation] = -1
+            generation = self._parents(generation)
+            generation = generation[generation != 0]
+        if generations:
+            self._admit(new := np.concatenate(generations[::-1]))
+            slots = np.concatenate((new[: -len(generations[0])], slots))
+        self._policy.touch(slots.tolist())
+
+    def _admit(self, slots: Numbers) -> None:
+        ranks = self._last_rank + 1 + np.arange(len(slots))
+        self._last_rank += len(slots)
+        self._rank_by_slot[slots] = ranks
+        self._value(slots, +1)
+        # Clients name the parents, and a ring of them would never be given up.
+        parents = self._parents(slots)
+        parents[self._rank_by_slot[parents] >= ranks] = 0
+        arrival = Arrival(self._index.keys_of(slots), Cause.MOVED)
+        self._policy.admit(slots.tolist(), parents.tolist(), arrival)
+
+    def _parents(self, slots: Numbers) -> Numbers:
+        return self._index.find(self._header_by_slot["parent"][slots].tobytes())
+
+    def _give_up(self, wanted_bytes: int) -> bool:
+        sizes = self._header_by_slot["size"]
+        victims = []
+        for slot in self._policy.victims():
+            victims.append(slot)
+            wanted_bytes -= int(sizes[slot]) + 2 * HEADER.itemsize
+            if wanted_bytes <= 0 or len(victims) == _VICTIMS_PER_STEP:
+                break
+        slots = np.array(victims, np.int64)
+        self._value(slots, -1)
+        self._rank_by_slot[slots] = 0
+        self._let_go(slots[self._segment_by_slot[slots] == 0])
+        return bool(victims)
+
+    def _clear(self, slots: Numbers) -> tuple[int, list[Segment]]:
+        ranked = slots[self._rank_by_slot[slots] != 0]
+        if len(ranked):
+            self._policy.discard(ranked.tolist())
+            self._value(ranked, -1)
+            self._rank_by_slot[ranked] = 0
+        return super()._clear(slots)
+
+    def _enter(self, segment: Segment) -> None:
+        super()._enter(segment)
+        self._valued_by_segment = widened(self._valued_by_segment, segment.number)
+        self._written_by_segment = widened(self._written_by_segment, segment.number)
+        self._written_by_segment[segment.number] = 0
+
+    def _widen(self, slot: int) -> None:
+        super()._widen(slot)
+        self._rank_by_slot = widened(self._rank_by_slot, slot)
+
+    def _let_go(self, slots: Numbers) -> None:
+        super()._let_go(slots[self._rank_by_slot[slots] == 0])
+
+    def _count(self, slots: Numbers, sign: int) -> None:
+        super()._count(slots, sign)
+        self._value(slots[self._rank_by_slot[slots] != 0], sign)
+
+    def _value(self, slots: Numbers, sign: int) -> None:
+        slots = slots[self._segment_by_slot[slots] != 0]
+        record_bytes = _record_bytes(self._header_by_slot["size"][slots])
+        np.add.at(self._valued_by_segment, self._segment_by_slot[slots], sign * record_bytes)
+
+
+def _record_bytes(sizes: np.ndarray) -> Numbers:
+    return aligned(sizes.astype(np.int64)) + 2 * HEADER.itemsize

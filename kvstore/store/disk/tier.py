@@ -1,0 +1,228 @@
+"""The drives as one tier: spreads writes over them, reads back, and reclaims."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+
+import numpy as np
+
+from kvstore.base.arrays import Flags
+from kvstore.base.labels import Retention
+from kvstore.base.limits import MAX_BLOCKS
+from kvstore.base.throttled_log import ThrottledLog
+from kvstore.base.units import format_size
+from kvstore.eviction.policy import Policy
+from kvstore.store import segment as seg
+from kvstore.store import views as v
+from kvstore.store.catalogue import Run
+from kvstore.store.disk.drive import DiskSegment, Drive, NoRoomError
+from kvstore.store.disk.folder import Folder
+from kvstore.store.disk.ranking import RankedCatalogue
+from kvstore.store.disk.recovery import recover
+from kvstore.store.disk.spec import DiskSpec
+from kvstore.store.lower_tier import TierCounters, WriteOutcome
+from kvstore.store.segment import Headers, Segment
+from kvstore.store.views import PAGE_BYTES, Views
+from kvstore.wire import shard_pb2 as pb
+
+_DEPTH = 8  # reads under way on a drive, and as many writes
+_REQUEST_BYTES = 4 << 20
+
+
+class DiskTier:
+    linger_s = 0.0
+    read_bytes = _REQUEST_BYTES
+    readable = True
+
+    def __init__(
+        self,
+        specs: Sequence[DiskSpec],
+        policy: Policy,
+        bytes_per_day: int | None = None,
+        retention: Retention | None = None,
+        budget_share: float = 1.0,
+    ) -> None:
+        """Tenants share a drive's budget."""
+        self.counts = TierCounters()
+        self.catalogue = RankedCatalogue(policy, retention or Retention())
+        self._drives = [
+            Drive(folder, size, bytes_per_day, budget_share, self.catalogue, self.counts)
+            for folder, (_, size) in zip(claim(specs), specs, strict=True)
+        ]
+        self.readers = self.writers = _DEPTH * len(specs)
+        self.write_bytes = min(_REQUEST_BYTES, *(each.segment_bytes // 4 for each in self._drives))
+        self._log = ThrottledLog("kvstore.shard")
+        self._lock = threading.Lock()
+        self._writes: Counter[Drive] = Counter()
+        self._promised_bytes: Counter[Drive] = Counter()
+        self._turn_by_drive = dict.fromkeys(self._drives, 0.0)
+        recover(self._drives, self.catalogue, self.counts)
+        self._reclaimers = [
+            threading.Thread(target=self._reclaim, args=(drive,), daemon=True)
+            for drive in self._drives
+        ]
+        for thread in self._reclaimers:
+            thread.start()
+
+    @property
+    def writable(self) -> bool:
+        return any(not each.paused and self._affords(each, PAGE_BYTES) for each in self._drives)
+
+    def wants(self, keys: bytes) -> Flags:
+        return self.catalogue.written_before(keys, 0)
+
+    def expect(self, headers: Headers) -> None:
+        if self.writable:
+            self.catalogue.rank(headers)
+
+    def write(
+        self, headers: Headers, blocks: list[Views], intact: Callable[[], bool]
+    ) -> WriteOutcome:
+        size_bytes = seg.batch_bytes(headers) + seg.index_bytes(len(headers))
+        if not (drive := self._choose(size_bytes)):
+            if any(self._affords(each, size_bytes) for each in self._drives):
+                self.counts.add(dropped_blocks=len(headers))
+            else:
+                self.counts.add(over_budget_blocks=len(headers))
+                self._log.warn("budget", "the disk's write budget is spent, so it drops writes")
+            return WriteOutcome.GIVEN_UP
+        try:
+            headers["checksum"] = seg.checksums(headers, blocks)
+            # Asked now, the checksums are of the true bytes. So if the memory is reused in the
+            # write, not even a restart that finds the record will serve it.
+            whole = intact() and drive.append(headers, blocks, intact, moving=False)
+            return WriteOutcome.WRITTEN if whole else WriteOutcome.TRY_AGAIN
+        except NoRoomError:
+            self._log.warn("room", f"no room in {drive.folder.path} for {format_size(size_bytes)}")
+        except OSError as error:
+            drive.note_error("write", error, pause=True)
+        finally:
+            with self._lock:
+                self._writes[drive] -= 1
+                self._promised_bytes[drive] -= size_bytes
+        if any(each is not drive and not each.paused for each in self._drives) and drive.paused:
+            return WriteOutcome.TRY_AGAIN
+        self.counts.add(dropped_blocks=len(headers))
+        return WriteOutcome.GIVEN_UP
+
+    def read(self, run: Run, blocks: list[Views]) -> Flags:
+        assert isinstance(run.segment, DiskSegment)
+        return self._read(run.segment, run.headers, blocks)
+
+    def sweep(self, purged: bool) -> int:
+        blocks, doomed = self.catalogue.sweep(purged)
+        self._erase(blocks, doomed)
+        for drive in self._drives if purged else ():
+            drive.drop_leftovers()
+        return blocks
+
+    def forget(self, keys: bytes) -> None:
+        self._erase(*self.catalogue.forget(keys))
+
+    @property
+    def erasing(self) -> bool:
+        return any(drive.erasing for drive in self._drives)
+
+    def status(self) -> pb.TierStatus:
+        status = self.counts.status(self.catalogue)
+        status.drives.extend(drive.status() for drive in self._drives)
+        status.name, status.readable, status.writable = "disk", True, self.writable
+        status.location = ", ".join(drive.folder for drive in status.drives)
+        status.capacity_bytes = sum(drive.capacity_bytes for drive in status.drives)
+        status.used_bytes = sum(drive.used_bytes for drive in status.drives)
+        return status
+
+    def close(self) -> None:
+        for drive, reclaimer in zip(self._drives, self._reclaimers, strict=True):
+            drive.close()
+            reclaimer.join()
+            drive.folder.close()
+
+    def _erase(self, blocks: int, doomed: list[Segment]) -> None:
+        self.counts.add(removed_blocks=blocks)
+        for segment in doomed:
+            assert isinstance(segment, DiskSegment)
+            segment.drive.doom(segment)
+
+    def _affords(self, drive: Drive, size_bytes: int) -> bool:
+        return drive.budget.left_bytes - self._promised_bytes[drive] >= size_bytes
+
+    def _choose(self, size_bytes: int) -> Drive | None:
+        """In proportion to size, so that all age alike. A stuck drive gets only its depth."""
+        with self._lock:
+            able = [d for d in self._drives if not d.paused and self._affords(d, size_bytes)]
+            if not able:
+                return None
+            turns = self._turn_by_drive
+            drive = min(able, key=lambda each: (self._writes[each] >= _DEPTH, turns[each]))
+            # One that was left out makes up for no more than a moment.
+            recent = max(turns.values()) - 1 / 64
+            turns[drive] = max(turns[drive], recent) + size_bytes / drive.capacity_bytes
+            self._writes[drive] += 1
+            self._promised_bytes[drive] += size_bytes
+            return drive
+
+    def _read(self, segment: DiskSegment, headers: Headers, blocks: list[Views]) -> Flags:
+        whole = np.zeros(len(headers), np.bool_)
+        try:
+            whole = seg.read_run(segment.read, headers, blocks)
+        except FileNotFoundError:  # reclaimed just now, or deleted behind our back
+            self._note_damage(segment, segment.drive.delete(segment))
+        except OSError as error:
+            segment.drive.note_error("read", error)
+            if half := len(headers) // 2:  # the others should not go with one bad sector
+                halves = (slice(half), slice(half, None))
+                return np.concatenate([self._read(segment, headers[h], blocks[h]) for h in halves])
+        if not whole.all():
+            self._note_damage(segment, self.catalogue.lose(segment, headers[~whole]))
+        return whole
+
+    def _note_damage(self, segment: DiskSegment, blocks: int) -> None:
+        if blocks:
+            self.counts.add(damaged_blocks=blocks)
+            path = segment.drive.folder.path / segment.name
+            self._log.warn("damage", f"lost {blocks} damaged or missing block(s) of {path}")
+
+    def _reclaim(self, drive: Drive) -> None:
+        while segment := drive.next_to_reclaim(lambda: self.catalogue.blocks > MAX_BLOCKS):
+            if self.catalogue.blocks <= MAX_BLOCKS:
+                with suppress(NoRoomError):
+                    self._move_valued(segment)
+            self.counts.add(evicted_blocks=drive.delete(segment, recycle=True))
+
+    def _move_valued(self, segment: DiskSegment) -> None:
+        drive, rest = segment.drive, self.catalogue.valued(segment)
+        while len(rest) and not drive.paused:
+            sizes = seg.sizes_of(rest)
+            count = max(int(sizes.cumsum().searchsorted(self.write_bytes, "right")), 1)
+            headers, rest, sizes = rest[:count], rest[count:], sizes[:count]
+            if not self._affords(drive, seg.batch_bytes(headers) + PAGE_BYTES):
+                return
+            blocks = list(v.split([v.page_buffer(int(sizes.sum()))], sizes.tolist()))
+            whole = np.zeros(count, np.bool_)
+            first = 0
+            while first < count:
+                run = slice(first, first := first + seg.run_length(headers[first:]))
+                whole[run] = self._read(segment, headers[run], blocks[run])
+            if whole.any():
+                blocks = [blocks[index] for index in whole.nonzero()[0]]
+                try:
+                    drive.append(headers[whole], blocks, lambda: True, moving=True)
+                except OSError as error:
+                    drive.note_error("write", error, pause=True)
+                else:
+                    self.counts.add(moved_bytes=int(sizes[whole].sum()))
+
+
+def claim(specs: Sequence[DiskSpec]) -> list[Folder]:
+    folders = []
+    with ExitStack() as on_failure:
+        for spec in specs:
+            try:
+                folders.append(Folder(spec.folder))
+            except OSError as error:
+                raise OSError(f"cannot use {spec.folder} for --disk: {error.strerror}") from None
+            on_failure.callback(folders[-1].close)
+        on_failure.pop_all()
+    return folders

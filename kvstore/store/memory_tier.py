@@ -1,0 +1,471 @@
+"""The blocks of one arena: what is stored, leased and reserved, and what makes room."""
+
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from itertools import groupby, islice
+
+import numpy as np
+
+from kvstore.base.arrays import KEY, Flags, Numbers, widened
+from kvstore.base.key_index import KeyIndex
+from kvstore.base.labels import ANY_MODEL, Labels, Retention
+from kvstore.base.limits import MAX_BLOCKS, MAX_LEASE_S
+from kvstore.eviction.policy import Arrival, Cause, Policy, Use, has_room
+from kvstore.store.allocator import ArenaAllocator, aligned
+from kvstore.store.leases import Lease, Purpose, Read, Reservation, SizeMismatchError
+from kvstore.store.segment import Headers
+from kvstore.wire import shard_pb2 as pb
+from kvstore.wire.packed import leading
+
+
+class MemoryTier:
+    """Safe between threads. It hands out extents and never touches what is in them.
+
+    Every `lease` needs its `release`, every `reserve` its `commit` or `abort`, and every `stage`
+    its `land`. `sizes_below` gives the sizes of blocks in lower tiers, with 0 for the others.
+    """
+
+    def __init__(
+        self,
+        capacity_bytes: int,
+        policy: Policy,
+        clock: Callable[[], float] = time.monotonic,
+        max_blocks: int = MAX_BLOCKS,
+        sizes_below: Callable[[bytes], Numbers] | None = None,
+        retention: Retention | None = None,
+    ) -> None:
+        self._retention = retention or Retention()
+        self._label_by_slot: Labels = np.zeros(1, np.uint64)
+        self._sizes_below = sizes_below
+        # Fetched from below and not read since. Its first read does not make a block recent.
+        self._cold_by_slot: Flags = np.zeros(1, np.bool_)
+        self._policy = policy
+        self._clock = clock
+        self._max_blocks = max_blocks
+        self._lock = threading.Lock()
+        self._index = KeyIndex()
+        self._layout = ArenaAllocator(capacity_bytes)
+        self._leases: set[Lease] = set()
+        self._reservations: set[Reservation] = set()
+        self._payload_bytes = 0
+        self._reserved_bytes = 0
+        self._counts: Counter[str] = Counter()  # by field of PoolStatus
+
+    @property
+    def capacity_bytes(self) -> int:
+        return self._layout.capacity_bytes
+
+    @property
+    def free_bytes(self) -> int:
+        return self._layout.space.free_bytes
+
+    def lookup(self, keys: bytes) -> int:
+        return self.look_through(keys)[1]
+
+    def look_through(self, keys: bytes) -> tuple[int, int]:
+        """How many leading blocks are in memory, and how many are in any tier."""
+        with self._lock:
+            slots = self._index.find(keys)
+            count = in_memory = leading(slots)
+            if self._sizes_below and count < len(slots):
+                count = leading(self._stored_sizes(keys, slots))
+            self._counts["lookup_hit_blocks"] += count
+            self._counts["lookup_miss_blocks"] += len(slots) - count
+            return in_memory, count
+
+    def probe(self, keys: bytes, counted: int) -> tuple[Flags, Flags]:
+        """Which blocks are in memory, and which in any tier. The first so many are a lookup."""
+        with self._lock:
+            slots = self._index.find(keys)
+            stored = self._stored_sizes(keys, slots) != 0
+            self._counts["lookup_hit_blocks"] += (hits := int(np.count_nonzero(stored[:counted])))
+            self._counts["lookup_miss_blocks"] += counted - hits
+            return slots != 0, stored
+
+    def lease(
+        self,
+        keys: bytes,
+        sizes: Numbers,
+        lease_s: float,
+        resumed: bool = False,
+        reported: bool = False,
+    ) -> Read:
+        """Of the leading blocks in memory. A resumed read has had its misses counted."""
+        with self._lock:
+            found = self._index.find(keys)
+            slots = found[: leading(found)]
+            stored_sizes = self._layout.size_by_slot[slots]
+            payload_bytes = int(stored_sizes.sum())
+            if self._sizes_below and len(slots) < len(found) and not resumed:
+                stored_sizes = self._stored_sizes(keys, found)
+                stored_sizes = stored_sizes[: leading(stored_sizes)]
+            if len(wrong := (stored_sizes != sizes[: len(stored_sizes)]).nonzero()[0]):
+                raise SizeMismatchError(int(wrong[0]), int(stored_sizes[wrong[0]]))
+            if not resumed:
+                self._counts["get_miss_blocks"] += len(sizes) - len(stored_sizes)
+            lease = self._start_lease(slots, lease_s)
+            note = self._policy.touch if reported else self._policy.read
+            note(self._warm(slots) if self._sizes_below else lease.slots)
+            extents = self._layout.extents(slots)
+            return Read(lease, extents, payload_bytes, len(stored_sizes) - len(slots))
+
+    def release(self, read: Read, delivered: bool = True) -> bool:
+        """Whether the lease still stood, so that what was copied under it is right."""
+        with self._lock:
+            stood = self._end_lease(read.lease)
+            if stood and delivered:
+                self._counts["get_hit_blocks"] += len(read.lease.slots)
+                self._counts["read_bytes"] += read.payload_bytes
+            else:
+                self._counts["get_miss_blocks"] += len(read.lease.slots)
+            return stood
+
+    def reserve(self, keys: bytes, sizes: Numbers, parent: bytes, lease_s: float) -> Reservation:
+        with self._lock:
+            self._expire_leases()
+            found = self._index.find(keys)
+            absent = self._stored_sizes(keys, found) == 0
+            missing = absent.nonzero()[0]
+            # A chain's tail must not push out its own head, in memory or on its way down.
+            kept = np.concatenate((self._index.find(parent), found))
+            lease = self._start_lease(kept[kept != 0], lease_s)
+            giving_way = Purpose.READ_AHEAD | (Purpose.CLIENT if parent else Purpose.WRITE_BEHIND)
+
+            # Evict nothing for blocks that would not fit even then.
+            room_bytes = self._layout.capacity_bytes - self._reserved_bytes
+            in_memory = np.where(found, self._layout.size_by_slot[found], sizes * absent)
+            positions = missing[in_memory.cumsum()[missing] <= room_bytes]
+            slots = self._allocate(
+                np.frombuffer(keys, KEY)[positions], sizes[positions], giving_way
+            )
+            self._counts["duplicate_blocks"] += len(found) - len(missing)
+            return self._start_reservation(keys, parent, lease, missing, slots)
+
+    def commit(self, reservation: Reservation, resumable: bool = False) -> int:
+        """How many leading blocks of the chain are now stored.
+
+        If it is resumable, the blocks that were left out will be offered again.
+        """
+        with self._lock:
+            self._end_reservation(reservation)
+            # Looked up afresh, as the lease may have run out; and first, so no block is its own.
+            parent = self._index.find(reservation.parent) if reservation.parent else [0]
+            won = self._publish(reservation, np.ones(len(reservation.slots), np.bool_))
+            new = reservation.slots[won]
+
+            chain = self._index.find(reservation.keys)
+            parents = np.concatenate((parent, chain))[reservation.positions[won]]
+            arrival = Arrival(
+                self._index.keys_of(new),
+                reservation.cause,
+                reservation.unwritten,
+                reservation.cost_per_byte,
+                reservation.payload_bytes / self.capacity_bytes,
+            )
+            self._policy.admit(new.tolist(), (parents * (not reservation.ranked)).tolist(), arrival)
+            # While there is room, each such block can rank below those that came before it.
+            if reservation.ranked and self.free_bytes > 2 * reservation.payload_bytes:
+                self._end_lease(self._start_lease(new, 0))
+            else:
+                self._policy.touch(chain[chain != 0].tolist())
+
+            self._counts["written_bytes"] += int(self._layout.size_by_slot[new].sum())
+            self._counts["stored_blocks"] += len(new)
+            self._counts["duplicate_blocks"] += len(won) - len(new)
+            self._counts["dropped_blocks"] += 0 if resumable else len(reservation.left_out)
+            return leading(self._stored_sizes(reservation.keys, chain))
+
+    def abort(self, reservation: Reservation) -> None:
+        """Only once nothing can write to its extents any more."""
+        with self._lock:
+            self._end_reservation(reservation)
+            self._free(reservation.slots)
+            self._counts["aborted_reservations"] += 1
+
+    def count_missed(self, blocks: int) -> None:
+        with self._lock:
+            self._counts["get_miss_blocks"] += blocks
+
+    def holds(self, keys: bytes) -> Flags:
+        return self.sizes(keys).astype(np.bool_)
+
+    def sizes(self, keys: bytes) -> Numbers:
+        """0 for a block that is not in memory."""
+        with self._lock:
+            return self._layout.size_by_slot[self._index.find(keys)]
+
+    def ranked(self) -> bytes:
+        """Every key in memory, the most valuable first."""
+        with self._lock:
+            slots, key_by_slot = self._policy.ranking(), self._index.key_by_slot.copy()
+        return key_by_slot[np.fromiter(slots, np.int64)].tobytes()
+
+    def touch(self, keys: bytes) -> None:
+        with self._lock:
+            slots = self._index.find(keys)
+            self._policy.read(slots[slots != 0].tolist())
+
+    def note_use(self, use: Use) -> Flags:
+        """Which of the blocks are worth memory. The same for `note_dropped`."""
+        with self._lock:
+            return self._policy.use(use, self._index.find(use.keys)) | self._has_room()
+
+    def note_held(self, keys: bytes) -> None:
+        with self._lock:
+            self._policy.hold(keys)
+
+    def note_dropped(self, keys: bytes) -> Flags:
+        with self._lock:
+            return self._policy.drop(keys) | self._has_room()
+
+    def forget(self, keys: bytes) -> None:
+        with self._lock:
+            slots = self._index.find(keys)
+            self._remove(np.unique(slots[slots != 0]))
+
+    def sweep(self) -> int:
+        """Removes what is purged or has expired, and says how much."""
+        with self._lock:
+            slots = self._index.published_slots()
+            self._remove(dead := slots[self._retention.is_dead(self._label_by_slot[slots])])
+            return len(dead)
+
+    def begin_promotion(
+        self, keys: bytes, sizes: Numbers, giving_way: Purpose
+    ) -> Reservation | None:
+        """Room for leading blocks that are to come from below."""
+        with self._lock:
+            self._expire_leases()
+            room_bytes = self._layout.capacity_bytes - self._reserved_bytes
+            positions = (sizes.cumsum() <= room_bytes).nonzero()[0]
+            slots = self._allocate(
+                np.frombuffer(keys, KEY)[positions], sizes[positions], giving_way
+            )
+            if not len(slots):
+                return None
+            lease = Lease([], 0)
+            return self._start_reservation(keys, b"", lease, positions[: len(slots)], slots)
+
+    def finish_promotion(
+        self, reservation: Reservation, whole: Flags, cold: Flags, lease_s: float
+    ) -> Lease:
+        """Publishes the staged blocks that came whole, and keeps them for their reader."""
+        with self._lock:
+            self._end_reservation(reservation)
+            won = self._publish(reservation, whole)
+            new = reservation.slots[won]
+            self._cold_by_slot[new] = cold[won]
+            arrival = Arrival(self._index.keys_of(new), Cause.MOVED)
+            self._policy.admit(new.tolist(), [0] * len(new), arrival)
+            return self._start_lease(new, lease_s, Purpose.READ_AHEAD)
+
+    def borrow(self, headers: Headers, lease_s: float) -> Read:
+        """Those blocks that are in memory, to be copied. All get their label, and size or 0."""
+        with self._lock:
+            found = self._index.find(headers["key"].tobytes())
+            slots = found[found != 0]
+            headers["size"] = self._layout.size_by_slot[found]
+            headers["label"] = self._label_by_slot[found]
+            lease = self._start_lease(slots, lease_s, Purpose.WRITE_BEHIND)
+            return Read(lease, self._layout.extents(slots), int(headers["size"].sum()))
+
+    def stands(self, lease: Lease) -> bool:
+        with self._lock:
+            return lease in self._leases
+
+    def end(self, lease: Lease) -> None:
+        """For the leases of `land` and `borrow`."""
+        with self._lock:
+            self._end_lease(lease)
+
+    def detach(self, keys: bytes) -> None:
+        """These blocks are safe below, so their chains may leave memory in any order."""
+        with self._lock:
+            slots = self._index.find(keys)
+            self._policy.detach(slots[slots != 0].tolist())
+
+    def status(self) -> pb.PoolStatus:
+        with self._lock:
+            self._expire_leases()
+            return pb.PoolStatus(
+                capacity_bytes=self._layout.capacity_bytes,
+                free_bytes=self._layout.space.free_bytes,
+                used_bytes=self._layout.used_bytes,
+                payload_bytes=self._payload_bytes,
+                reserved_bytes=self._reserved_bytes,
+                blocks=self._index.published,
+                leases=sum(not lease.purpose for lease in self._leases),
+                reservations=len(self._reservations),
+                **self._counts,
+            )
+
+    def check(self) -> None:
+        """Asserts the invariants, in time that grows with the number of blocks."""
+        with self._lock:
+            layout, stored = self._layout, self._index.published_slots()
+            live = np.concatenate([stored, *(each.slots for each in self._reservations)])
+            assert len(set(live.tolist())) == len(live) == self._index.claimed <= self._max_blocks
+            assert len(stored) == self._index.published
+            assert layout.size_by_slot[stored].sum() == self._payload_bytes
+            assert layout.size_by_slot[live].sum() == self._payload_bytes + self._reserved_bytes
+            assert layout.space.free_bytes + layout.used_bytes == layout.capacity_bytes
+            assert {slot for each in self._leases for slot in each.slots} <= set(stored.tolist())
+            used = [(offset, aligned(length)) for offset, length in layout.extents(live).tolist()]
+            end = 0
+            for offset, length in sorted(used + layout.space.holes()):
+                assert offset == end, "blocks and holes must tile the arena"
+                end += length
+            assert end == layout.capacity_bytes
+
+    def _has_room(self) -> bool:
+        return has_room(self.free_bytes, self.capacity_bytes)
+
+    def _stored_sizes(self, keys: bytes, slots: Numbers) -> Numbers:
+        """In whichever tier, or 0."""
+        below = self._sizes_below(keys) if self._sizes_below and not slots.all() else 0
+        return np.where(slots, self._layout.size_by_slot[slots], below)
+
+    def _warm(self, slots: Numbers) -> list[int]:
+        warm: list[int] = slots[~self._cold_by_slot[slots]].tolist()
+        self._cold_by_slot[slots] = False
+        return warm
+
+    def _publish(self, reservation: Reservation, whole: Flags) -> Flags:
+        """Which of its slots won their key. The others are freed."""
+        slots, labels, won = reservation.slots, reservation.labels, whole.copy()
+        if labels is None:
+            labels = np.full(len(slots), self._retention.label(ANY_MODEL), np.uint64)
+        won &= ~self._retention.is_dead(labels)
+        won[won] = self._index.publish(slots[won])
+        if not won.all():
+            self._free(slots[~won])
+        self._payload_bytes += int(self._layout.size_by_slot[slots[won]].sum())
+        highest = int(slots.max(initial=0))
+        self._label_by_slot = widened(self._label_by_slot, highest)
+        self._cold_by_slot = widened(self._cold_by_slot, highest)
+        self._label_by_slot[slots], self._cold_by_slot[slots] = labels, False
+        return won
+
+    def _remove(self, slots: Numbers) -> None:
+        """Whoever is reading them loses that read."""
+        if not len(slots):
+            return
+        gone = set(listed := slots.tolist())
+        for lease in [lease for lease in self._leases if not gone.isdisjoint(lease.slots)]:
+            self._end_lease(lease)
+        self._policy.discard(listed)
+        self._counts["removed_blocks"] += len(slots)
+        self._unpublish(slots)
+
+    def _unpublish(self, slots: Numbers) -> None:
+        self._payload_bytes -= int(self._layout.size_by_slot[slots].sum())
+        self._index.remove(slots)
+        self._free(slots)
+
+    def _start_reservation(
+        self, keys: bytes, parent: bytes, lease: Lease, wanted: Numbers, slots: Numbers
+    ) -> Reservation:
+        positions, left_out = wanted[: len(slots)], wanted[len(slots) :]
+        extents, size_bytes = (
+            self._layout.extents(slots),
+            int(self._layout.size_by_slot[slots].sum()),
+        )
+        reservation = Reservation(
+            keys, parent, lease, positions, slots, extents, size_bytes, left_out
+        )
+        self._reservations.add(reservation)
+        self._reserved_bytes += size_bytes
+        return reservation
+
+    def _start_lease(
+        self, slots: Numbers, lease_s: float, purpose: Purpose = Purpose.CLIENT
+    ) -> Lease:
+        lease = Lease(slots.tolist(), self._clock() + min(lease_s, MAX_LEASE_S), purpose)
+        self._policy.pin(lease.slots)
+        self._leases.add(lease)
+        return lease
+
+    def _end_lease(self, lease: Lease) -> bool:
+        if lease not in self._leases:
+            return False
+        self._leases.remove(lease)
+        self._policy.unpin(lease.slots)
+        return True
+
+    def _expire_leases(self) -> None:
+        now = self._clock()
+        for lease in [lease for lease in self._leases if lease.ends_at <= now]:
+            self._end_lease(lease)
+            self._counts["expired_leases"] += not lease.purpose
+
+    def _end_reservation(self, reservation: Reservation) -> None:
+        self._reservations.remove(reservation)
+        self._reserved_bytes -= reservation.payload_bytes
+        self._end_lease(reservation.lease)
+
+    def _allocate(self, keys: np.ndarray, sizes: Numbers, giving_way: Purpose) -> Numbers:
+        """Slots with room, for as many leading keys as eviction can make room for."""
+        slots = self._allocate_unleased(keys, sizes)
+        if len(slots) == len(keys):
+            return slots
+        yielding = {
+            lease: self._index.keys_of(np.array(lease.slots, np.int64))
+            for lease in self._leases
+            if lease.purpose & giving_way
+        }
+        if not yielding:
+            return slots
+        for lease in yielding:
+            self._end_lease(lease)
+        more = self._allocate_unleased(keys[len(slots) :], sizes[len(slots) :])
+        for lease, leased_keys in yielding.items():
+            if self._index.find(leased_keys).all():  # it lost nothing, so it stands again
+                self._policy.pin(lease.slots)
+                self._leases.add(lease)
+        return np.concatenate((slots, more))
+
+    def _allocate_unleased(self, keys: np.ndarray, sizes: Numbers) -> Numbers:
+        if (excess := self._index.claimed + len(keys) - self._max_blocks) > 0:
+            self._evict(most_blocks=excess)
+        self._evict(int(aligned(sizes).sum()) - self._layout.space.free_bytes)
+        slots = self._index.claim(keys[: self._max_blocks - self._index.claimed])
+
+        placed = 0
+        for size_bytes, run in groupby(sizes[: len(slots)].tolist()):
+            end = placed + len(list(run))
+            placed += self._place(slots[placed:end], size_bytes)
+            if placed < end:
+                break
+        self._index.recycle(slots[placed:])
+        return slots[:placed]
+
+    def _place(self, slots: Numbers, size_bytes: int) -> int:
+        placed = evicted_bytes = 0
+        while (placed := placed + self._layout.place(slots[placed:], size_bytes)) < len(slots):
+            # What is free is in slivers. Growing steps keep the number of tries small.
+            if not (freed_bytes := self._evict(max(evicted_bytes // 8, 1))):
+                break
+            evicted_bytes += freed_bytes
+        return placed
+
+    def _evict(self, wanted_bytes: float = math.inf, most_blocks: int = MAX_BLOCKS) -> int:
+        if wanted_bytes <= 0:
+            return 0
+        room_by_slot = self._layout.room_by_slot.data
+        victims = []
+        freed_bytes = 0
+        for slot in islice(self._policy.victims(), most_blocks):
+            victims.append(slot)
+            freed_bytes += room_by_slot[slot]
+            if freed_bytes >= wanted_bytes:
+                break
+        self._counts["evicted_blocks"] += len(victims)
+        self._unpublish(np.array(victims, np.int64))
+        return freed_bytes
+
+    def _free(self, slots: Numbers) -> None:
+        self._layout.free(slots)
+        self._index.recycle(slots)

@@ -1,0 +1,187 @@
+"""What one tenant's replicas hold, by their own reports. One that falls silent holds nothing."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import compress, islice, takewhile
+
+import numpy as np
+
+from kvstore.base.arrays import Flags
+from kvstore.base.limits import (
+    MAX_CHANGES_PER_REPORT,
+    MAX_HELD_BLOCKS,
+    MAX_KEYS_PER_CALL,
+    MAX_LEASE_S,
+    MAX_PROFILE_BYTES,
+    MAX_REPLICAS,
+)
+from kvstore.eviction.policy import Use
+from kvstore.store.memory_tier import MemoryTier
+from kvstore.wire import packed
+from kvstore.wire import shard_pb2 as pb
+from kvstore.wire.packed import ProtocolError
+
+# Lookups wait for the pool's lock, so a replica is forgotten in steps.
+_KEYS_PER_STEP = 4096
+
+
+@dataclass(slots=True)
+class _Run:
+    profile: pb.Profile
+    heard_at: float
+    ends_at: float
+    held: set[bytes] = field(default_factory=set)
+
+
+class ReplicaTracker:
+    def __init__(
+        self,
+        pool: MemoryTier,
+        wanted: Callable[[bytes, Flags], Flags],
+        keep_below: Callable[[bytes], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`wanted` turns which keys are worth memory into which the shard asks for."""
+        self._pool = pool
+        self._wanted = wanted
+        self._keep_below = keep_below
+        self._clock = clock
+        self._lock = threading.Lock()
+        # In order of arrival, so that the latest run of a name speaks for it.
+        self._runs: dict[int, _Run] = {}
+        self._cost_by_model: dict[int, float] = {}
+        self._next_end = math.inf
+        self._held_blocks = self._recalled_blocks = 0
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def cost_per_byte(self, model: int) -> float:
+        """Seconds, by the last replica of that model that measured it. 0 if none did."""
+        return self._cost_by_model.get(model, 0.0)
+
+    def status(self) -> pb.PoolStatus:
+        return pb.PoolStatus(
+            replicas=len(self), held_blocks=self._held_blocks, recalled_blocks=self._recalled_blocks
+        )
+
+    def hear(self, report: pb.Report) -> pb.Reported:
+        _check(report)
+        self.expire()
+        with self._lock:
+            if report.afresh or not report.lasts_ms:
+                self._forget(report.run)
+            room = report.afresh and report.lasts_ms and len(self._runs) < MAX_REPLICAS
+            if not (run := self._runs.get(report.run)) and not room:
+                return pb.Reported(unknown=True)
+            profile, now = pb.Profile(), self._clock()
+            profile.CopyFrom(report.profile)  # or it would keep the whole frame alive
+            ends_at = now + min(report.lasts_ms / 1000, MAX_LEASE_S)
+            run = self._runs[report.run] = _Run(profile, now, ends_at, run.held if run else set())
+            self._next_end = min(self._next_end, ends_at)
+            if cost := _cost_per_byte(profile):
+                if len(self._cost_by_model) >= MAX_REPLICAS:
+                    self._cost_by_model.clear()
+                self._cost_by_model[profile.model_tag] = cost
+            return pb.Reported(wanted=[self._apply(run, each).tobytes() for each in report.changes])
+
+    def locate(self, request: pb.Locate) -> pb.Located:
+        packed.count_keys(request.keys)
+        if len(request.replicas) > MAX_REPLICAS:
+            raise ProtocolError(f"over the limit of {MAX_REPLICAS} replicas are named")
+        self.expire()
+        keys, names = packed.split_keys(request.keys), set(request.replicas)
+        located = pb.Located(present=self._pool.probe(request.keys, 0)[1].tobytes())
+        with self._lock:
+            latest = {run.profile.name: run for run in self._runs.values()}
+        for name, run in latest.items():
+            if not names or name in names:
+                located.profiles.append(run.profile)
+                located.profiles[-1].age_s = self._clock() - run.heard_at
+                located.held.append(len(list(takewhile(run.held.__contains__, keys))))
+        return located
+
+    def expire(self) -> None:
+        if self._next_end <= (now := self._clock()):
+            with self._lock:
+                for number in [n for n, run in self._runs.items() if run.ends_at <= now]:
+                    self._forget(number)
+                self._next_end = min((run.ends_at for run in self._runs.values()), default=math.inf)
+
+    def _apply(self, run: _Run, change: pb.Change) -> Flags:
+        keys = change.keys
+        listed, wanted = packed.split_keys(keys), np.zeros(packed.count_keys(keys), np.bool_)
+        if not keys:
+            return wanted
+        if change.kind == pb.Change.DROPPED:
+            if (held := self._let_go(run, listed)).any():
+                keys = b"".join(compress(listed, held.tolist()))
+                wanted[held] = self._wanted(keys, self._pool.note_dropped(keys))
+                self._recalled_blocks += int(np.count_nonzero(wanted))
+        elif change.kind == pb.Change.HELD:
+            self._pool.note_held(b"".join(compress(listed, self._take(run, listed).tolist())))
+        else:
+            use = Use(
+                keys,
+                packed.unpack_places(change.positions, len(listed)),
+                change.chain_blocks,
+                change.local_blocks,
+                change.reused_blocks,
+                self._take(run, listed),
+                _cost_per_byte(run.profile),
+                change.told_blocks,
+            )
+            # It cannot be asked later for a block that is not known to be held.
+            unheld = np.array([key not in run.held for key in listed])
+            wanted = self._wanted(keys, self._pool.note_use(use) | unheld)
+            self._keep_below(keys)
+        return wanted
+
+    def _take(self, run: _Run, keys: list[bytes]) -> Flags:
+        """Which it did not hold before. Those past the limit are left out."""
+        new = np.zeros(len(keys), np.bool_)
+        for position, key in enumerate(keys):
+            if key not in run.held and self._held_blocks < MAX_HELD_BLOCKS:
+                run.held.add(key)
+                self._held_blocks += 1
+                new[position] = True
+        return new
+
+    def _let_go(self, run: _Run, keys: list[bytes]) -> Flags:
+        held = np.zeros(len(keys), np.bool_)
+        for position, key in enumerate(keys):
+            if key in run.held:
+                run.held.remove(key)
+                self._held_blocks -= 1
+                held[position] = True
+        return held
+
+    def _forget(self, number: int) -> None:
+        if run := self._runs.pop(number, None):
+            self._held_blocks -= len(run.held)
+            rest = iter(run.held)
+            while keys := b"".join(islice(rest, _KEYS_PER_STEP)):
+                self._pool.note_dropped(keys)
+
+
+def _check(report: pb.Report) -> None:
+    profile = report.profile
+    if profile.ByteSize() > MAX_PROFILE_BYTES:
+        raise ProtocolError(f"a profile is over the limit of {MAX_PROFILE_BYTES} bytes")
+    for seconds in (profile.prefill_s_per_token, profile.load_s_per_token):
+        if not 0 <= seconds < math.inf:
+            raise ProtocolError(f"a token cannot take {seconds} s")
+    key_count = sum(packed.count_keys(change.keys) for change in report.changes)
+    if len(report.changes) > MAX_CHANGES_PER_REPORT or key_count > MAX_KEYS_PER_CALL:
+        raise ProtocolError(
+            f"a report is over the limit of {MAX_CHANGES_PER_REPORT} changes "
+            f"or {MAX_KEYS_PER_CALL} keys"
+        )
+
+
+def _cost_per_byte(profile: pb.Profile) -> float:
+    block_s = min(profile.prefill_s_per_token, MAX_LEASE_S) * profile.block_tokens
+    return block_s / profile.block_bytes if profile.block_bytes else 0.0

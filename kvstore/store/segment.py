@@ -1,0 +1,204 @@
+"""The format of a segment, which the disk and the backing store share. docs/format.md has it."""
+
+import re
+import secrets
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from kvstore.base.arrays import KEY, Flags, Numbers
+from kvstore.store import views as v
+from kvstore.store.allocator import aligned
+from kvstore.store.views import PAGE_BYTES, Views, paged
+
+FORMAT = 1
+FORMAT_NAME = f"kvstore-format-{FORMAT}"
+NAME = re.compile(r"([0-9]{16})-([0-9a-f]{16})(?:-([0-9]{1,8}))?\.segment")
+
+HEADER = np.dtype(
+    [
+        ("nonce", "<u8"),
+        ("offset", "<u4"),
+        ("size", "<u4"),
+        ("checksum", "<u8"),
+        ("parent", KEY),
+        ("key", KEY),
+        ("label", "<u8"),
+    ]
+)
+Headers = NDArray[np.void]
+# Fills the views from an offset of the segment.
+Read = Callable[[int, Views], None]
+
+_CHECKED_FROM = 40  # the key, and all that follows it in a header
+_TRAILER = struct.Struct("<8sQQ40x")
+_MAGIC = b"kvsindex"
+_LIKELY_INDEX_BYTES = 16 << 10
+_SCAN_BYTES = 1 << 20
+# A read takes in a gap of up to this, rather than stop at it.
+_GAP_BYTES = 2 * PAGE_BYTES
+_ZEROS, _DISCARD = v.page_buffer(PAGE_BYTES), v.page_buffer(_GAP_BYTES)
+
+
+@dataclass(eq=False)
+class Segment:
+    name: str
+    size_bytes: int
+    # The catalogue's own: its number there or 0, and the slots that were ever placed in it.
+    number: int = 0
+    slots: list[Numbers] = field(default_factory=list)
+    dropped: bool = False
+    # The oldest label of each model that was ever written to it.
+    oldest_labels: dict[int, int] = field(default_factory=dict)
+    # It holds purged bytes, or nothing of use, and must be deleted.
+    doomed: bool = False
+
+    def __post_init__(self) -> None:
+        parts = NAME.fullmatch(self.name)
+        assert parts
+        self.begun_at_us, self.nonce = int(parts[1]), int(parts[2], 16)
+        self.named_blocks = int(parts[3] or 0)
+
+
+def new_name(named_blocks: int = 0) -> str:
+    # A nonce is never 0, which is what unwritten space holds.
+    stem = f"{time.time_ns() // 1000:016}-{secrets.randbits(64) | 1:016x}"
+    return stem + (f"-{named_blocks}" if named_blocks else "") + ".segment"
+
+
+def checksums(headers: Headers, blocks: list[Views]) -> NDArray[np.uint64]:
+    checked = headers.tobytes()
+    sums = []
+    for index, block in enumerate(blocks):
+        start = index * HEADER.itemsize
+        hasher = xxh3_64(checked[start + _CHECKED_FROM : start + HEADER.itemsize])
+        for piece in block:
+            hasher.update(piece)
+        sums.append(hasher.intdigest())
+    return np.array(sums, np.uint64)
+
+
+def batch_bytes(headers: Headers) -> int:
+    return paged(headers.nbytes) + paged(int(aligned(sizes_of(headers)).sum()))
+
+
+def index_bytes(blocks: int) -> int:
+    return paged(blocks * HEADER.itemsize + _TRAILER.size)
+
+
+def sizes_of(headers: Headers) -> Numbers:
+    return headers["size"].astype(np.int64)
+
+
+def pack_batch(headers: Headers, blocks: list[Views], segment: Segment, offset: int) -> Views:
+    """The batch as it is written at `offset`. `headers` learn where their payload is."""
+    head = v.page_buffer(paged(headers.nbytes))
+    rooms = aligned(sizes_of(headers))
+    headers["nonce"] = segment.nonce
+    headers["offset"] = offset + len(head) + rooms.cumsum() - rooms
+    head[: headers.nbytes] = headers.tobytes()
+    views = [head, *_with_gaps(headers, blocks, _ZEROS)]
+    padding = _ZEROS[: -v.length(views) % PAGE_BYTES]
+    return [*views, padding] if len(padding) else views
+
+
+def pack_index(headers: Headers, segment: Segment) -> memoryview:
+    body = headers.tobytes()
+    body += _TRAILER.pack(_MAGIC, len(headers), xxh3_64_intdigest(body, segment.nonce))
+    index = v.page_buffer(paged(len(body)))
+    index[-len(body) :] = body
+    return index
+
+
+def run_length(headers: Headers) -> int:
+    """How many leading records of one segment are near enough for one read."""
+    gaps = _gaps(headers)
+    return 1 + int(np.append((gaps < 0) | (gaps > _GAP_BYTES), True).argmax())
+
+
+def read_run(read: Read, headers: Headers, blocks: list[Views]) -> Flags:
+    """Reads neighbouring records into `blocks`, and says which came whole."""
+    read(int(headers["offset"][0]), list(_with_gaps(headers, blocks, _DISCARD)))
+    whole: Flags = checksums(headers, blocks) == headers["checksum"]
+    return whole
+
+
+def read_index(read: Read, segment: Segment) -> Headers | None:
+    """None unless the segment ends in a whole index."""
+    if segment.size_bytes < PAGE_BYTES:
+        return None
+    likely_bytes = index_bytes(segment.named_blocks) if segment.named_blocks else 0
+    tail = _read_tail(read, segment, likely_bytes or _LIKELY_INDEX_BYTES)
+    magic, count, checksum = _TRAILER.unpack(tail[-_TRAILER.size :])
+    if magic != _MAGIC or index_bytes(count) > segment.size_bytes:
+        return None
+    if index_bytes(count) > len(tail):
+        tail = _read_tail(read, segment, index_bytes(count))
+    body = tail[: -_TRAILER.size][len(tail) - _TRAILER.size - count * HEADER.itemsize :]
+    if xxh3_64_intdigest(body, segment.nonce) != checksum:
+        return None
+    headers = np.frombuffer(body, HEADER)
+    return headers if _lie_within(headers, segment).all() else None
+
+
+@dataclass(frozen=True)
+class Scan:
+    whole: Headers
+    broken_blocks: int
+    failed_reads: int
+
+
+def scan(read: Read, segment: Segment, tolerated: tuple[type[OSError], ...] = ()) -> Scan:
+    """Every whole record of a segment with no usable index, wherever the damage lies.
+
+    Only the segment's own headers start with its nonce, so no payload can pass for one.
+    """
+    content = v.page_buffer(paged(segment.size_bytes))
+    starts = range(0, len(content), _SCAN_BYTES)
+    failed_reads = len(starts)
+    for start in starts:
+        with suppress(*tolerated):
+            read(start, [content[start : start + _SCAN_BYTES]])
+            failed_reads -= 1
+    rows = np.frombuffer(content, HEADER)
+    headers = rows[rows["nonce"] == segment.nonce]
+    places = headers[["offset", "size"]].tolist()
+    blocks = [[content[offset : offset + size_bytes]] for offset, size_bytes in places]
+    good = checksums(headers, blocks) == headers["checksum"]
+    good &= _lie_within(headers, segment)
+    # A header stands in its batch and again in the index. Either will do.
+    whole = headers[good][np.unique(headers["offset"][good], return_index=True)[1]]
+    broken = headers[
+        ~(np.isin(headers["offset"], whole["offset"]) | np.isin(headers["key"], whole["key"]))
+    ]
+    return Scan(whole, len(np.unique(broken["offset"])), failed_reads)
+
+
+def _lie_within(headers: Headers, segment: Segment) -> Flags:
+    sizes = sizes_of(headers)
+    within: Flags = (sizes > 0) & (headers["offset"] + sizes <= segment.size_bytes)
+    return within
+
+
+def _read_tail(read: Read, segment: Segment, size_bytes: int) -> memoryview:
+    tail = v.page_buffer(min(size_bytes, segment.size_bytes))
+    read(segment.size_bytes - len(tail), [tail])
+    return tail
+
+
+def _gaps(headers: Headers) -> Numbers:
+    offsets: Numbers = headers["offset"].astype(np.int64)
+    return offsets[1:] - (offsets + sizes_of(headers))[:-1]
+
+
+def _with_gaps(headers: Headers, blocks: list[Views], filler: memoryview) -> Iterator[memoryview]:
+    for block, gap_bytes in zip(blocks, [*_gaps(headers).tolist(), 0], strict=True):
+        yield from block
+        if gap_bytes:
+            yield filler[:gap_bytes]

@@ -1,0 +1,199 @@
+"""Writes blocks from memory to one lower tier, oldest first, behind the clients' backs.
+
+A put never waits for this. It may take the memory of a block that waits here, or is being written.
+"""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstore.base.arrays import KEY, Numbers
+from kvstore.base.limits import MAX_KEYS_PER_CALL
+from kvstore.store import segment as seg
+from kvstore.store import views as v
+from kvstore.store.block_copies import collect
+from kvstore.store.leases import Read
+from kvstore.store.lower_tier import LowerTier, WriteOutcome
+from kvstore.store.memory_tier import MemoryTier
+from kvstore.store.segment import HEADER, Headers
+from kvstore.wire import shard_pb2 as pb
+
+MAX_BACKLOG_BLOCKS = MAX_KEYS_PER_CALL
+_BLOCKS_PER_WRITE = 512
+_LEASE_S = 10.0
+_RETRY_S = 0.05
+_LAST_WRITES_PATIENCE_S = 2.0
+
+
+class _Batch(NamedTuple):
+    keys: list[bytes]
+    # The rest are of those that the tier wants.
+    headers: Headers
+    # Only the first tier writes from the arena. A slower one gets copies, and holds no memory.
+    read: Read | None
+
+
+class WriteBehind:
+    def __init__(
+        self, pool: MemoryTier, arena: memoryview, tier: LowerTier, above: Sequence[LowerTier]
+    ) -> None:
+        """`above` are the tiers between this one and memory."""
+        self.tier = tier
+        self.settled_writes = 0
+        self._pool = pool
+        self._arena = arena
+        self._above = above
+        self._write_bytes = min(tier.write_bytes, len(arena) // (2 * tier.writers))
+        self._lock = threading.Lock()
+        self._added, self._settled = (threading.Condition(self._lock) for _ in range(2))
+        self._backlog: OrderedDict[bytes, tuple[bytes, int]] = OrderedDict()  # parent, size
+        self._backlog_bytes = 0
+        self._backlog_since = 0.0
+        self._writing: set[bytes] = set()
+        self._ending = self._ended = False
+        for _ in range(tier.writers):
+            threading.Thread(target=self._work, name="kvstore-write", daemon=True).start()
+
+    def add(self, keys: NDArray[np.void], parents: NDArray[np.void], sizes: Numbers) -> None:
+        with self._lock:
+            if not self._ending:
+                room = max(MAX_BACKLOG_BLOCKS - len(self._backlog), 0)
+                self._queue(keys[:room], parents[:room], sizes[:room])
+                if len(keys) > room:
+                    self.tier.counts.add(dropped_blocks=len(keys) - room)
+
+    def add_last(self, keys: bytes, sizes: Numbers) -> None:
+        """Those of the blocks that the tier still lacks. Nothing is added after them."""
+        lacking = self.tier.catalogue.sizes(keys) == 0
+        last = np.frombuffer(keys, KEY)[lacking]
+        with self._lock:
+            self._ending = True
+            self._queue(last, np.zeros_like(last), sizes[lacking])
+
+    def await_write(self, settled_writes: int, until: float) -> bool:
+        """Whether a write has ended since that count was read. False at once if none is due."""
+        with self._lock:
+            self._settled.wait_for(
+                lambda: self.settled_writes != settled_writes or self._is_idle(),
+                until - time.monotonic(),
+            )
+            return self.settled_writes != settled_writes and time.monotonic() < until
+
+    def await_end(self) -> None:
+        """Until all is written, or the tier has been refusing for a while."""
+        with self._lock:
+            while not self._is_idle():
+                if not self._settled.wait(_LAST_WRITES_PATIENCE_S) and not self.tier.writable:
+                    break
+            self._ended = True
+            self._added.notify_all()
+
+    def status(self) -> pb.TierStatus:
+        # Read first, so that a backlog of 0 comes with counts that are final.
+        with self._lock:
+            backlog_blocks = len(self._backlog) + len(self._writing)
+        status = self.tier.status()
+        status.backlog_blocks = backlog_blocks
+        return status
+
+    def _is_idle(self) -> bool:
+        return not (self._backlog or self._writing)
+
+    def _queue(self, keys: NDArray[np.void], parents: NDArray[np.void], sizes: Numbers) -> None:
+        backlog = self._backlog
+        if not backlog:
+            self._backlog_since = time.monotonic()
+        for key, parent, size in zip(keys.tolist(), parents.tolist(), sizes.tolist(), strict=True):
+            if key not in backlog and key not in self._writing:
+                backlog[key] = parent, size
+                self._backlog_bytes += size
+        self._added.notify()
+
+    def _work(self) -> None:
+        while batch := self._take():
+            again = np.zeros(0, HEADER)
+            try:
+                again = self._write(batch)
+                while len(again) and not (self.tier.writable or self._ended):
+                    time.sleep(_RETRY_S)
+            finally:
+                self._settle(batch.keys, again)
+
+    def _take(self) -> _Batch | None:
+        with self._lock:
+            while not self._ended and ((wait_s := self._linger_s()) is None or wait_s > 0):
+                self._added.wait(wait_s)
+            if self._ended:
+                return None
+            keys: list[bytes] = []
+            parents, size_bytes = [], 0
+            for key, (parent, size) in islice(self._backlog.items(), _BLOCKS_PER_WRITE):
+                if keys and size_bytes + size > self._write_bytes:
+                    break
+                keys.append(key)
+                parents.append(parent)
+                size_bytes += size
+            for key in keys:
+                del self._backlog[key]
+            self._backlog_bytes -= size_bytes
+            self._writing.update(keys)
+            if self._backlog:
+                self._added.notify()
+
+            headers = np.zeros(len(keys), HEADER)
+            headers["key"] = np.frombuffer(b"".join(keys), KEY)
+            headers["parent"] = np.frombuffer(b"".join(parents), KEY)
+            headers = headers[self.tier.wants(headers["key"].tobytes())]
+            # Both under the lock, so that they reach a parent before its child is written.
+            self.tier.expect(headers)
+            return _Batch(
+                keys, headers, None if self._above else self._pool.borrow(headers, _LEASE_S)
+            )
+
+    def _linger_s(self) -> float | None:
+        if not self._backlog:
+            return None
+        full = self._backlog_bytes >= self._write_bytes or len(self._backlog) >= _BLOCKS_PER_WRITE
+        if full or self._ending:
+            return 0
+        return self._backlog_since + self.tier.linger_s - time.monotonic()
+
+    def _write(self, batch: _Batch) -> Headers:
+        """Returns those that are worth another try."""
+        headers, read = batch.headers, batch.read
+        if read:
+            headers = headers[headers["size"] != 0]
+            blocks = list(v.split(v.at(self._arena, read.extents), headers["size"].tolist()))
+        else:
+            headers, blocks = collect(self._pool, self._arena, self._above, headers)
+        self.tier.counts.add(dropped_blocks=len(batch.headers) - len(headers))
+        outcome = WriteOutcome.GIVEN_UP
+        if blocks:
+            outcome = self.tier.write(
+                headers, blocks, lambda: not read or self._pool.stands(read.lease)
+            )
+        if outcome is WriteOutcome.WRITTEN:
+            size_bytes = int(headers["size"].sum())
+            self.tier.counts.add(written_blocks=len(headers), written_bytes=size_bytes)
+        if read:
+            self._pool.end(read.lease)
+            keys = b"".join(batch.keys)
+            self._pool.detach(
+                np.frombuffer(keys, KEY)[self.tier.catalogue.sizes(keys) != 0].tobytes()
+            )
+        return headers if outcome is WriteOutcome.TRY_AGAIN else np.zeros(0, HEADER)
+
+    def _settle(self, keys: list[bytes], again: Headers) -> None:
+        with self._lock:
+            self._writing.difference_update(keys)
+            self._queue(again["key"], again["parent"], seg.sizes_of(again))
+            for key in reversed(again["key"].tolist()):
+                self._backlog.move_to_end(key, last=False)
+            self.settled_writes += 1
+            self._settled.notify_all()

@@ -1,1 +1,0 @@
-"""Where payload lives."""

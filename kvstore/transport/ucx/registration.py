@@ -1,0 +1,82 @@
+"""The process through which clients reach one arena. Run as a module, this file is that process.
+
+UCX cannot take a remote key back from one client, but the kernel takes all of them back from a
+process that ends. It also keeps UCX, which does not check addresses without RDMA hardware, away
+from the shard's index and from other tenants.
+"""
+
+import mmap
+import os
+import select
+import socket
+import subprocess
+import sys
+
+import numpy as np
+
+from kvstore.base.limits import MAX_REPLY_BYTES
+from kvstore.transport.ucx.agent import Agent, UcxError
+from kvstore.wire import shard_pb2 as pb
+from kvstore.wire.channel import Channel
+from kvstore.wire.deadline import Deadline
+
+_START_S = 60.0
+# Registering faults every page in and pins it.
+_SLOWEST_PINNING_BYTES_PER_S = 100e6
+
+
+class RegistrationProcess:
+    """Open once it is made. It closes by itself if the shard dies."""
+
+    def __init__(self, descriptor: int, loopback: bool) -> None:
+        self._line, theirs = socket.socketpair()
+        with theirs:
+            arguments = map(str, (theirs.fileno(), descriptor, int(loopback)))
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *arguments],
+                pass_fds=(theirs.fileno(), descriptor),
+                stdin=subprocess.DEVNULL,
+                stdout=sys.stderr,  # where UCX logs
+                env={n: v for n, v in os.environ.items() if not n.startswith(("KVSTORE_", "AWS_"))},
+                start_new_session=True,  # it serves through the stop that Ctrl-C begins
+            )
+        within_s = _START_S + os.fstat(descriptor).st_size / _SLOWEST_PINNING_BYTES_PER_S
+        try:
+            channel = Channel(self._line, Deadline.allowing(within_s))
+            self.key = channel.receive(pb.Reply, MAX_REPLY_BYTES)
+            if self.key.HasField("refusal"):
+                raise UcxError(self.key.refusal.reason)
+        except OSError as error:
+            self.close()
+            raise UcxError(f"the arena cannot be opened to UCX: {error}") from None
+
+    @property
+    def is_open(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        """Once this returns, its key opens nothing."""
+        self._process.kill()
+        self._process.wait()
+        self._line.close()
+
+
+def _serve(line: socket.socket, descriptor: int, loopback: bool) -> None:
+    arena = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+    try:
+        agent = Agent(loopback, serves=True)
+        agent.register(arena.ctypes.data, len(arena))
+        key = pb.RemoteKey(agent=agent.metadata(), arena_address=arena.ctypes.data)
+        answer = pb.Reply(remote_key=key)
+    except UcxError as error:
+        answer = pb.Reply(refusal=pb.Refusal(reason=str(error)))
+    Channel(line, Deadline.allowing(_START_S)).send(answer)
+    hang_up = select.poll()
+    hang_up.register(line, select.POLLIN)
+    hang_up.poll()
+
+
+if __name__ == "__main__":
+    _line, _descriptor, _loopback = map(int, sys.argv[1:])
+    _serve(socket.socket(fileno=_line), _descriptor, bool(_loopback))
+    os._exit(0)  # UCX's threads are still running
