@@ -33,6 +33,7 @@ class Origin(NamedTuple):
     model: int = ANY_MODEL
     labels: Labels | None = None
     kind: "pb.PutKind.ValueType" = pb.NEW
+    checkpoint: bool = False
 
 
 def look_up(link: ShardClient, keys: bytes, deadline: Deadline) -> int:
@@ -140,10 +141,12 @@ def write(
         """How many more are stored, and whether the put can go on."""
         offered = positions[stored : stored + most]
         sizes = buffers.sizes[offered]
+        continues_chain = stored > 0 and not origin.checkpoint
         reserve = pb.Reserve(
-            parent=packed.some_keys(keys, stored - 1, 1) if stored else origin.parent,
+            parent=packed.some_keys(keys, stored - 1, 1) if continues_chain else origin.parent,
             model=origin.model,
             kind=origin.kind,
+            checkpoint=origin.checkpoint,
             **_describe(packed.some_keys(keys, stored, most), sizes, deadline),
         )
         if origin.labels is not None:

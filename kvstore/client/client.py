@@ -137,11 +137,16 @@ class Client:
         deadline_s: float | None = None,
         model: str | None = None,
         reported: bool = False,
+        checkpoint: bool = False,
     ) -> int:
         """Sends the blocks that the tier lacks, and says how many leading ones are now stored.
 
         `parent` is the key before the first, when a chain is stored in several calls. `model` is
         the name for `kvstore purge`. It defaults to that of the Namespace that just made the keys.
+
+        `checkpoint` says that the blocks are pieces of the state that a model needs to continue
+        after `parent`, such as recurrent state or an attention window. Put them after their chain,
+        in one call or several. Eviction then treats the checkpoint and its prefix as one.
         """
         packed_keys = pack_keys(keys)
         buffers = as_buffers(blocks, len(keys), writable=False)
@@ -149,6 +154,7 @@ class Client:
             parent=b"" if parent is None else pack_keys([parent]),
             model=model_tag(model or model_of(packed_keys[:KEY_BYTES])),
             kind=pb.REPORTED if reported else pb.NEW,
+            checkpoint=checkpoint,
         )
         deadline = self._deadline(deadline_s, buffers)
         if isinstance(reached := self._fleet.reach(deadline), ShardClient):

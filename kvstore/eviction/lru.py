@@ -56,6 +56,9 @@ class TailFirstLru:
 
     read = touch
 
+    def touch_checkpoint(self, pieces: Sequence[int], anchor: int) -> None:
+        self.touch(pieces)
+
     def use(self, use: Use, blocks: Numbers) -> Flags:
         self.touch(blocks[blocks != 0].tolist())
         lacking: Flags = blocks == 0

@@ -88,6 +88,9 @@ class PlacementPolicy:
         n.used_at[nodes[unreported]] = n.now
         self._file(nodes[unreported | (n.newer[nodes] == 0) | (n.place[nodes] == _UNTOUCHED)])
 
+    def touch_checkpoint(self, pieces: Sequence[int], anchor: int) -> None:
+        self.touch(pieces)
+
     def read(self, chain: Sequence[int]) -> None:
         if not chain:
             return

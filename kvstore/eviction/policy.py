@@ -27,6 +27,8 @@ class Arrival(NamedTuple):
     cost_per_byte: float = 0.0
     # How much of the tier they take.
     share: float = 0.0
+    # They are pieces of a checkpoint, and `touch_checkpoint` follows.
+    checkpoint: bool = False
 
 
 class Use(NamedTuple):
@@ -68,6 +70,9 @@ class Policy(Protocol):
 
     def touch(self, chain: Sequence[int]) -> None:
         """These blocks, head first, were written, found written, or read for a reported prompt."""
+
+    def touch_checkpoint(self, pieces: Sequence[int], anchor: int) -> None:
+        """These pieces of the checkpoint after block `anchor` were written or found written."""
 
     def read(self, chain: Sequence[int]) -> None:
         """A prompt that no report tells of read these blocks, head first."""

@@ -150,6 +150,7 @@ class Session:
         put = self._stack.reserve(
             keys, sizes, parent, request.lease_ms / 1000, request.patience_ms / 1000
         )
+        put.reservation.checkpoint = request.checkpoint
         if not (reservation := put.reservation).payload_bytes:
             reserved = pb.Reserved(
                 count=self._stack.commit(put, labels, request.kind), more=put.resumable

@@ -57,5 +57,7 @@ class Reservation:
     cause: Cause = Cause.PUT
     cost_per_byte: float = 0.0
     unwritten: bool = False
+    # The blocks are pieces of a checkpoint, and `parent` is the parent of each.
+    checkpoint: bool = False
     # No chain, but blocks from another shard with the most valuable first.
     ranked: bool = False

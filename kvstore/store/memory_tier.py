@@ -158,17 +158,22 @@ class MemoryTier:
 
             chain = self._index.find(reservation.keys)
             parents = np.concatenate((parent, chain))[reservation.positions[won]]
+            if reservation.checkpoint:
+                parents[:] = parent[0]
             arrival = Arrival(
                 self._index.keys_of(new),
                 reservation.cause,
                 reservation.unwritten,
                 reservation.cost_per_byte,
                 reservation.payload_bytes / self.capacity_bytes,
+                reservation.checkpoint,
             )
             self._policy.admit(new.tolist(), (parents * (not reservation.ranked)).tolist(), arrival)
             # While there is room, each such block can rank below those that came before it.
             if reservation.ranked and self.free_bytes > 2 * reservation.payload_bytes:
                 self._end_lease(self._start_lease(new, 0))
+            elif reservation.checkpoint:
+                self._policy.touch_checkpoint(chain[chain != 0].tolist(), int(parent[0]))
             else:
                 self._policy.touch(chain[chain != 0].tolist())
 

@@ -150,9 +150,10 @@ class TieredStore:
         if (self._writers or self.activity) and len(new):
             chain = np.frombuffer((reservation.parent or bytes(KEY_BYTES)) + reservation.keys, KEY)
             keys = chain[new + 1]
+            parents = chain[np.zeros_like(new) if reservation.checkpoint else new]
             for writer in self._writers:
                 writer.add(
-                    keys, chain[new] if kind in _CAUSES else np.zeros_like(keys), put.sizes[new]
+                    keys, parents if kind in _CAUSES else np.zeros_like(keys), put.sizes[new]
                 )
             if self.activity and kind != pb.HOT_COPY:
                 self.activity.stored.add(keys.tobytes())

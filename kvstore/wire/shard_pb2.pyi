@@ -1484,6 +1484,7 @@ class Reserve(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
     keys: builtins.bytes
     sizes: builtins.bytes
     parent: builtins.bytes
@@ -1501,6 +1502,11 @@ class Reserve(google.protobuf.message.Message):
     kind: global___PutKind.ValueType
     labels: builtins.bytes
     """From a shard: a uint64 for each, as in docs/format.md."""
+    checkpoint: builtins.bool
+    """The keys are pieces of a checkpoint: the recurrent state or attention window that a model needs
+    to continue after `parent`. Every piece then has `parent` as its parent. Only eviction uses
+    this, so a shard that does not know the field stores the pieces as a chain.
+    """
     def __init__(
         self,
         *,
@@ -1512,8 +1518,9 @@ class Reserve(google.protobuf.message.Message):
         model: builtins.int = ...,
         kind: global___PutKind.ValueType = ...,
         labels: builtins.bytes = ...,
+        checkpoint: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["keys", b"keys", "kind", b"kind", "labels", b"labels", "lease_ms", b"lease_ms", "model", b"model", "parent", b"parent", "patience_ms", b"patience_ms", "sizes", b"sizes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "keys", b"keys", "kind", b"kind", "labels", b"labels", "lease_ms", b"lease_ms", "model", b"model", "parent", b"parent", "patience_ms", b"patience_ms", "sizes", b"sizes"]) -> None: ...
 
 global___Reserve = Reserve
 
