@@ -1,4 +1,4 @@
-"""Namespace and tokens to prefix keys. docs/keys.md gives the byte format, which never changes."""
+"""Namespace and tokens to prefix keys. docs/client.md gives the byte format, which never changes."""
 
 import operator
 import struct

@@ -1,4 +1,4 @@
-"""The five causes, in the order to rule them out. docs/diagnosing.md has the thresholds."""
+"""The five causes, in the order to rule them out. docs/monitoring.md describes them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
