@@ -99,31 +99,31 @@ bench: install .venv/peers/installed redis-server seaweedfs fio libibverbs
 	$(BIN)/kvstore bench --working-set 512MiB --peers .venv/peers --page docs/performance.md $(ARGS)
 
 bench-ucx: install
-	UCX_TLS=tcp $(BIN)/kvstore bench-ucx
-	$(BIN)/kvstore bench-ucx
+	UCX_TLS=tcp $(BIN)/kvstore bench ucx
+	$(BIN)/kvstore bench ucx
 
 bench-rdma: install
-	$(BIN)/kvstore bench-ucx --rdma --perftest
+	$(BIN)/kvstore bench ucx --rdma --perftest
 
 bench-gpu bench-hf: install
-	$(BIN)/kvstore $@
+	$(BIN)/kvstore $(subst -, ,$@)
 
 bench-plan: install
 	$(BIN)/kvstore plan HuggingFaceTB/SmolLM2-135M-Instruct --accelerator measured --check
 
 # `make bench-cluster TRACE=FILE` also replays a trace in Mooncake's format.
 bench-cluster: install redis-server
-	$(BIN)/kvstore bench-cluster $(if $(TRACE),--trace '$(TRACE)')
+	$(BIN)/kvstore bench cluster $(if $(TRACE),--trace '$(TRACE)')
 
 # `make bench-eviction TRACES='FILE...'` adds traces to the built-in workloads.
 bench-eviction: install redis-server
-	$(BIN)/kvstore bench-eviction $(TRACES)
+	$(BIN)/kvstore bench eviction $(TRACES)
 
 bench-vllm: .venv/vllm/installed
-	$(VLLM)/kvstore bench-vllm
+	$(VLLM)/kvstore bench vllm
 
 bench-route: .venv/vllm/installed
-	$(VLLM)/kvstore bench-route
+	$(VLLM)/kvstore bench route
 
 lint: install
 	$(BIN)/ruff check .

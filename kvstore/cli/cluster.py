@@ -1,13 +1,12 @@
-"""kvstore cluster, kvstore bench-cluster"""
+"""kvstore cluster"""
 
 import signal
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import click
 
 from kvstore.base.units import parse_size
-from kvstore.cli.options import ADDRESS, FILE, json_option, option, show
+from kvstore.cli.options import ADDRESS, option
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
 
 
@@ -49,21 +48,3 @@ def cluster(shards: int, memory: int, listen: Address) -> None:
         )
         while True:
             signal.pause()
-
-
-@click.command()
-@option("--trace", type=FILE, help="Also replay this trace, in Mooncake's format, over 16 shards.")
-@json_option
-def bench_cluster(trace: Path | None, as_json: bool) -> None:
-    """Measure local clusters: scaling, balance, parallel loads and the cost of calls."""
-    from kvstore.analysis.trace import read_trace
-    from kvstore.cli.progress import steps
-    from kvstore_loadtest.cluster.bench import print_report, run_bench
-
-    try:
-        requests = [request.chain for request in read_trace(trace)] if trace else []
-    except ValueError as error:
-        raise click.ClickException(str(error)) from None
-    with steps() as step:
-        report = run_bench(requests, step)
-    show(report, as_json, print_report)

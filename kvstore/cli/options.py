@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from kvstore.base.units import parse_size
 from kvstore.wire.address import Address
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -29,6 +30,21 @@ model_option = option(
     "--model",
     default="HuggingFaceTB/SmolLM2-135M-Instruct",
     help="A causal language model: its name on Hugging Face, or a folder.",
+)
+
+
+def _pass_bytes(text: str) -> int:
+    if (size_bytes := parse_size(text)) < 2 << 20:
+        raise ValueError(f"{text} is less than one block of 2MiB")
+    return size_bytes
+
+
+size_option = option(
+    "--size",
+    type=_pass_bytes,
+    metavar="SIZE",
+    default="512MiB",
+    help="How many bytes each timed pass moves.",
 )
 
 

@@ -1,4 +1,4 @@
-"""kvstore route, kvstore dynamo and kvstore bench-route"""
+"""kvstore route and kvstore dynamo"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,8 +9,7 @@ import click
 
 import kvstore
 from kvstore.cli.daemon import prepare_to_serve
-from kvstore.cli.options import ADDRESS, json_option, model_option, need, option, show
-from kvstore.cli.vllm import need_vllm
+from kvstore.cli.options import ADDRESS, need, option
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
 
 _tier_option = option(
@@ -90,21 +89,6 @@ def dynamo(specs: Sequence[str], state: Path | None, metrics: Address | None, ti
             server, _ = start_http_server(metrics.port, metrics.host, bridge.registry)
             banner += f", metrics on http://{Address(metrics.host, server.server_port)}/metrics"
         asyncio.run(bridge.run(lambda: click.echo(banner)))
-
-
-@click.command("bench-route")
-@model_option
-@option("--rounds", type=click.IntRange(1, 1000), default=4, help="Runs of each router.")
-@json_option
-def bench_route(model: str, rounds: int, as_json: bool) -> None:
-    """Measure two vLLM servers behind `kvstore route`, against round robin."""
-    need_vllm()
-    from kvstore.cli.progress import steps
-    from kvstore_loadtest.vllm.routing import print_report, run_bench
-
-    with steps() as step:
-        report = run_bench(model, rounds, step)
-    show(report, as_json, print_report)
 
 
 @contextmanager

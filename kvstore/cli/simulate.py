@@ -1,4 +1,4 @@
-"""kvstore simulate, kvstore bench-eviction"""
+"""kvstore simulate"""
 
 import json
 from itertools import product
@@ -10,7 +10,7 @@ import click
 from kvstore.analysis import POLICIES, ROUTERS
 from kvstore.base.limits import MAX_BLOCKS, MAX_REPLICAS, MAX_SHARDS
 from kvstore.base.units import format_size, parse_size
-from kvstore.cli.options import FILE, json_option, option, show
+from kvstore.cli.options import FILE, json_option, option
 
 _BLOCKS = click.IntRange(0, MAX_BLOCKS)
 
@@ -121,22 +121,3 @@ def _print_table(report: dict[str, Any]) -> None:
     for name, each in report["policies"].items():
         table.add_row(name, f"{each['token_hit_rate']:.2%}", format_size(each["written_bytes"]))
     Console().print(table)
-
-
-@click.command()
-@click.argument("traces", type=FILE, nargs=-1)
-@option("--seed", type=int, default=0, help="Of the built-in workloads.")
-@json_option
-def bench_eviction(traces: tuple[Path, ...], seed: int, as_json: bool) -> None:
-    """Compare the policies on TRACES and built-in workloads, and replay the first for real."""
-    from kvstore.analysis.trace import read_trace
-    from kvstore.cli.progress import steps
-    from kvstore_loadtest.eviction.bench import print_report, run_bench
-
-    try:
-        requests = {path.name: read_trace(path) for path in traces}
-    except (OSError, ValueError) as error:
-        raise click.ClickException(str(error)) from None
-    with steps() as step:
-        report = run_bench(requests, seed, step)
-    show(report, as_json, print_report)

@@ -1,10 +1,10 @@
-"""kvstore demo-vllm and kvstore bench-vllm"""
+"""kvstore demo-vllm"""
 
 from importlib.util import find_spec
 
 import click
 
-from kvstore.cli.options import json_option, model_option, option, show
+from kvstore.cli.options import json_option, model_option, show
 
 
 @click.command("demo-vllm")
@@ -21,21 +21,6 @@ def demo_vllm(model: str, as_json: bool) -> None:
     show(report, as_json, print_report)
     if not report.reused_tokens:
         raise click.ClickException("server B found nothing to reload")
-
-
-@click.command("bench-vllm")
-@model_option
-@option("--rounds", type=click.IntRange(1, 1000), default=7, help="Turns of each comparison.")
-@json_option
-def bench_vllm(model: str, rounds: int, as_json: bool) -> None:
-    """Measure vLLM with the connector: on hits, with no reuse, and with the tier in trouble."""
-    need_vllm()
-    from kvstore.cli.progress import steps
-    from kvstore_loadtest.vllm.bench import print_report, run_bench
-
-    with steps() as step:
-        report = run_bench(model, rounds, step)
-    show(report, as_json, print_report)
 
 
 def need_vllm() -> None:

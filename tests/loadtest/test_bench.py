@@ -66,7 +66,7 @@ def test_a_lead_is_over_the_peer_that_is_best_at_each_figure():
 
 
 def test_bench_ucx(nixl):
-    rows = json.loads(command("bench-ucx", "--size", "4MiB", "--json").stdout)["rows"]
+    rows = json.loads(command("bench", "ucx", "--size", "4MiB", "--json").stdout)["rows"]
     assert [(row["what"], row["limit"]) for row in rows] == [
         (what, "bare NIXL") for what in ("put", "get")
     ]

@@ -1,4 +1,4 @@
-"""`kvstore bench-cluster`: what scaling keeps, how evenly load spreads, and what calls cost."""
+"""`kvstore bench cluster`: what scaling keeps, how evenly load spreads, and what calls cost."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""kvstore bench"""
+"""kvstore bench, with no name"""
 
 from pathlib import Path
 
@@ -71,7 +71,7 @@ def _tiers(text: str) -> list[str]:
     "--page", type=FILE, help="Write the comparison into this Markdown file, between its marks."
 )
 @json_option
-def bench(
+def bench_shard(
     block_sizes: list[int],
     clients: list[int],
     working_set: int,
