@@ -1,4 +1,4 @@
-"""Namespace and tokens to prefix keys. docs/client.md gives the byte format, which never changes."""
+"""Derives prefix keys from tokens. docs/client.md gives the byte format, which never changes."""
 
 import operator
 import struct

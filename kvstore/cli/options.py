@@ -3,12 +3,12 @@
 import json
 from collections.abc import Callable
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from kvstore.base.extras import require_extra
 from kvstore.base.units import parse_size
 from kvstore.wire.address import Address
 
@@ -49,10 +49,11 @@ size_option = option(
 
 
 def need(extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if not find_spec(name)]:
-        raise click.ClickException(
-            f"this needs {' and '.join(missing)}: install kvstore with its `{extra}` extra"
-        )
+    """Ends the command with a message that names `extra`, unless `modules` are installed."""
+    try:
+        require_extra(extra, *modules)
+    except ModuleNotFoundError as error:
+        raise click.ClickException(str(error)) from None
 
 
 def show(report: Any, as_json: bool, print_tables: Callable[[Any], None]) -> None:
