@@ -1,6 +1,7 @@
 """kvstore status"""
 
 import json
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,6 +10,7 @@ import click
 
 from kvstore.base.printable import printable
 from kvstore.base.units import format_duration, format_size
+from kvstore.cli.columns import align, labelled, wrap
 from kvstore.cli.remote import calling, plain, with_credentials
 from kvstore.client.inspection import SHARDS_AT_ONCE, Peer, ask_peers, check_transport
 from kvstore.wire import shard_pb2 as pb
@@ -38,9 +40,11 @@ def status(address: Address, credentials: Credentials, as_json: bool) -> None:
         asked = {"address": str(address), "transport": paths[str(address)]}
         click.echo(json.dumps(asked | plain(reply) | {"shards": shards}, indent=2))
     else:
-        _print_table(address, reply, paths[str(address)])
+        width = shutil.get_terminal_size().columns
+        lines = list(labelled(_summary(address, reply, paths[str(address)]), width))
         if peers:
-            _print_cluster(peers, paths)
+            lines += ["", *_cluster_lines(peers, paths, width)]
+        click.echo("\n".join(lines))
 
 
 def _find_paths(addresses: list[Address], credentials: Credentials) -> dict[str, str | None]:
@@ -57,36 +61,39 @@ def _find_paths(addresses: list[Address], credentials: Credentials) -> dict[str,
         return dict(zip(map(str, distinct), threads.map(find, distinct), strict=True))
 
 
-def _print_cluster(peers: list[Peer], paths: dict[str, str | None]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    names = (Column(name, overflow="fold") for name in ("Shard", "Address", "Zone", "State"))
-    table = Table(*names, "Path", "Memory", "Disk", "Read", box=box.SIMPLE, padding=(0, 1, 0, 0))
+def _cluster_lines(peers: list[Peer], paths: dict[str, str | None], width: int) -> Iterator[str]:
+    """Yields a row for each shard. If the rows are too wide, each shard's name goes above it."""
+    names = [["Shard", "Address", "Zone"]]
+    figures = [["State", "Path", "Memory", "Disk", "Read"]]
     for shard, state, answer in peers:
-        figures = []
+        shard_id = "" if shard.id == shard.address else shard.id
+        names.append([printable(each) for each in (shard_id, shard.address, shard.zone)])
         if answer:
-            disk = [tier for tier in answer.tiers if tier.name == "disk"]
-            figures = [
-                paths.get(shard.address) or "none",
-                _use(answer.pool),
-                "".join(map(_use, disk)),
-                format_size(answer.pool.read_bytes),
-            ]
-        named = "" if shard.id == shard.address else shard.id, shard.address, shard.zone
-        table.add_row(*map(printable, named), state, *figures)
-    Console(markup=False, emoji=False).print(table)
+            disk = "".join(_use(tier) for tier in answer.tiers if tier.name == "disk")
+            path = paths.get(shard.address) or "none"
+            read = format_size(answer.pool.read_bytes)
+            figures.append([state, path, _use(answer.pool), disk, read])
+        else:
+            figures.append([state, "", "", "", ""])
+    heading, *rows = align([left + right for left, right in zip(names, figures, strict=True)])
+    if all(len(line) <= width for line in (heading, *rows)):
+        yield click.style(heading, bold=True)
+        yield from rows
+        return
+    heading, *rows = align(figures)
+    yield click.style(f"  {heading}", bold=True)
+    for (shard_id, address, zone), row in zip(names[1:], rows, strict=True):
+        title = f"{shard_id} at {address}" if shard_id else address
+        yield from wrap(f"{title} in zone {zone}" if zone else title, width)
+        yield f"  {row}"
 
 
 def _use(of: pb.PoolStatus | pb.TierStatus) -> str:
     return f"{of.used_bytes / max(of.capacity_bytes, 1):.0%} of {format_size(of.capacity_bytes)}"
 
 
-def _print_table(address: Address, reply: pb.StatusReply, path: str | None) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
+def _summary(address: Address, reply: pb.StatusReply, path: str | None) -> dict[str, str]:
+    """Describes one shard, as a text for each label."""
     pool = reply.pool
     by_transport = sorted(reply.connections_by_transport.items())
     rows = {
@@ -107,8 +114,6 @@ def _print_table(address: Address, reply: pb.StatusReply, path: str | None) -> N
         + "".join(f"; {count:,} by {transport}" for transport, count in by_transport),
         "Path": f"{path} from here" if path else "none from here: see `kvstore doctor`",
     }
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold")
     for tier in reply.tiers:
         rows[tier.name.capitalize()] = "\n".join(_tier_lines(tier))
     for tenant in reply.tenants:
@@ -123,9 +128,7 @@ def _print_table(address: Address, reply: pb.StatusReply, path: str | None) -> N
             f"{len(cluster.live)} shard(s). This is {cluster.id}, which has handed off "
             f"{format_size(cluster.handoff_sent_bytes)}{redis}"
         )
-    for name, text in rows.items():
-        table.add_row(printable(name), "\n".join(map(printable, text.split("\n"))))
-    Console(markup=False, emoji=False).print(table)
+    return rows
 
 
 def _tier_lines(tier: pb.TierStatus) -> Iterator[str]:
