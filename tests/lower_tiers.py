@@ -1,4 +1,4 @@
-"""A shard's stack in the test's own process, where its I/O can be held, failed and cut short."""
+"""A tiered store in the test's own process, where its I/O can be held, failed and cut short."""
 
 import time
 
@@ -59,46 +59,46 @@ class Rig:
 
     def __init__(self, capacity_bytes, *tiers, **more):
         self.arena = v.page_buffer(capacity_bytes)
-        self.stack = TieredStore(self.arena, PlacementPolicy(), tiers, **more)
+        self.tiered = TieredStore(self.arena, PlacementPolicy(), tiers, **more)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        self.stack.close()
-        self.stack.pool.check()
-        wait_until(lambda: self.stack.pool.status().reservations == 0)
-        assert self.stack.pool.status().leases == 0
+        self.tiered.close()
+        self.tiered.memory.check()
+        wait_until(lambda: self.tiered.memory.status().reservations == 0)
+        assert self.tiered.memory.status().leases == 0
 
-    def put(self, keys, size, parent=b"", patience_s=10):
+    def put(self, keys, size, parent=b"", max_wait_s=10):
         sizes = np.full(len(keys), size, np.int64)
-        put = self.stack.reserve(b"".join(keys), sizes, parent, 60, patience_s)
+        put = self.tiered.reserve(b"".join(keys), sizes, parent, 60, max_wait_s)
         content = b"".join(payload(keys[at], sizes[at]) for at in put.reservation.positions)
         v.scatter(memoryview(bytearray(content)), v.at(self.arena, put.reservation.extents))
-        return self.stack.commit(put, np.zeros(len(keys), np.uint64))
+        return self.tiered.commit(put, np.zeros(len(keys), np.uint64))
 
     def store(self, keys, size):
         assert self.put(keys, size) == len(keys)
         return self.written()
 
-    def get(self, keys, size, patience_s=10):
+    def get(self, keys, size, max_wait_s=10):
         sizes, count = np.full(len(keys), size, np.int64), 0
-        for read in self.stack.read(b"".join(keys), sizes, 60, patience_s):
+        for read in self.tiered.read(b"".join(keys), sizes, 60, max_wait_s):
             content = b"".join(v.at(self.arena, read.extents))
-            assert self.stack.pool.release(read)
+            assert self.tiered.memory.release(read)
             window = range(count, count := count + len(read.lease.slots))
             assert content == b"".join(payload(keys[at], sizes[at]) for at in window)
         return count
 
     def lookup(self, keys):
-        return self.stack.lookup(b"".join(keys))
+        return self.tiered.lookup(b"".join(keys))
 
     def status(self):
-        return self.stack.tier_statuses()[-1]
+        return self.tiered.tier_statuses()[-1]
 
     def written(self):
         give_up_at = time.monotonic() + 60
-        while any(tier.backlog_blocks for tier in self.stack.tier_statuses()):
+        while any(tier.backlog_blocks for tier in self.tiered.tier_statuses()):
             assert time.monotonic() < give_up_at
             time.sleep(0.001)
         return self.status()

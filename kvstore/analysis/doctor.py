@@ -10,10 +10,10 @@ from typing import Literal
 
 from kvstore.base.units import format_size
 from kvstore.client.inspection import check_transport
-from kvstore.store.direct_io import File
+from kvstore.store.direct_io import DirectFile
 from kvstore.transport.ucx import hardware
 from kvstore.transport.ucx.agent import UcxError, find_library
-from kvstore.transport.ucx.staging import MAX_SLOTS, SLOT_BYTES
+from kvstore.transport.ucx.staging import MAX_STAGING_BUFFERS, STAGING_BUFFER_BYTES
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials, RefusedError, sign_in
 from kvstore.wire.deadline import Deadline
@@ -41,7 +41,7 @@ def check_host(memory_bytes: int | None, root: Path = Path("/")) -> Iterator[Che
         cause, _, remedy = str(error).partition(": ")
         yield Check("UCX", "slow" if rdma else "absent", cause, remedy)
     yield _gpu_direct(root, rdma)
-    yield _memlock(memory_bytes or MAX_SLOTS * SLOT_BYTES, root, rdma)
+    yield _memlock(memory_bytes or MAX_STAGING_BUFFERS * STAGING_BUFFER_BYTES, root, rdma)
     yield _huge_pages(root)
 
 
@@ -52,7 +52,7 @@ def check_folder(folder: Path) -> Check:
         nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
         with (
             tempfile.NamedTemporaryFile(dir=nearest, prefix=".kvstore-doctor-") as trial,
-            File(Path(trial.name), os.O_WRONLY) as file,
+            DirectFile(Path(trial.name), os.O_WRONLY) as file,
         ):
             direct = file.direct
     except OSError as error:

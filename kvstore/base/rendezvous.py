@@ -11,7 +11,7 @@ from kvstore.base.arrays import Numbers
 _CELLS_PER_STEP = 1 << 15  # so that the work stays in the CPU's cache
 # Added to a time, it puts a shard behind those of every other zone. Times are under 2**29.
 _SAME_ZONE = np.float32(2**30)
-_MOST_WEIGHT_RATIO = 1 << 24
+_MAX_WEIGHT_RATIO = 1 << 24
 
 
 class Member(Protocol):
@@ -35,7 +35,7 @@ class RendezvousHash:
         self._seeds = seeds.astype(np.uint32)
         self._factors = (seeds >> np.uint64(32)).astype(np.uint32) | np.uint32(1)
         weights = np.array([max(member.weight, 1) for member in members], np.float64)
-        slowness = np.minimum(weights.max(initial=1) / weights, _MOST_WEIGHT_RATIO)
+        slowness = np.minimum(weights.max(initial=1) / weights, _MAX_WEIGHT_RATIO)
         self._slowness = -slowness.astype(np.float32)
         zones = np.array([member.zone for member in members], object)
         self._penalties = (zones[:, None] == zones) * _SAME_ZONE if len(set(zones)) > 1 else None

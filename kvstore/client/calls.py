@@ -21,12 +21,12 @@ from kvstore.wire.packed import ProtocolError
 
 _KEYS_PER_ROUND = 1024
 # The shard gives up on a lower tier before we would give up on the shard.
-_PATIENCE_SHARE = 0.75
+_SHARD_WAIT_FRACTION = 0.75
 _RELEASE = pb.Request(release=pb.Release())
 _COMMIT = pb.Request(commit=pb.Commit())
 
 
-class Origin(NamedTuple):
+class PutOrigin(NamedTuple):
     """Where the blocks of a put come from. Only a shard gives labels."""
 
     parent: bytes = b""
@@ -36,18 +36,18 @@ class Origin(NamedTuple):
     checkpoint: bool = False
 
 
-def look_up(link: ShardClient, keys: bytes, deadline: Deadline) -> int:
+def look_up(shard: ShardClient, keys: bytes, deadline: Deadline) -> int:
     request = pb.Request()
     request.lookup.keys = keys
 
     def exchange(channel: Channel, end: ClientEnd) -> int:
         return _at_most(channel.ask(request, "lookup").lookup.count, len(keys) // KEY_BYTES)
 
-    return link.call(exchange, deadline)
+    return shard.call(exchange, deadline)
 
 
 def probe(
-    link: ShardClient, keys: bytes, other_keys: bytes, deadline: Deadline, were_read: bool = False
+    shard: ShardClient, keys: bytes, other_keys: bytes, deadline: Deadline, were_read: bool = False
 ) -> Flags | None:
     """Which of both are there, or None in trouble. Only `keys` count as looked up."""
     request = pb.Request(probe=pb.Probe(keys=keys, other_keys=other_keys, were_read=were_read))
@@ -61,11 +61,13 @@ def probe(
         present = np.frombuffer(answer, np.uint8) != 0
         return 0
 
-    link.call(exchange, deadline)
+    shard.call(exchange, deadline)
     return present
 
 
-def ask(link: ShardClient, request: pb.Request, answer: str, deadline: Deadline) -> pb.Reply | None:
+def ask(
+    shard: ShardClient, request: pb.Request, answer: str, deadline: Deadline
+) -> pb.Reply | None:
     """An exchange of one frame each way. None in trouble."""
     replies = []
 
@@ -73,12 +75,12 @@ def ask(link: ShardClient, request: pb.Request, answer: str, deadline: Deadline)
         replies.append(channel.ask(request, answer))
         return 0
 
-    link.call(exchange, deadline)
+    shard.call(exchange, deadline)
     return replies[0] if replies else None
 
 
 def read(
-    link: ShardClient,
+    shard: ShardClient,
     keys: bytes,
     buffers: Buffers,
     positions: Numbers,
@@ -105,7 +107,7 @@ def read(
             with closing(buffers.through(end).to_fill(window)) as batches:
                 end.read(channel, extents, batches)
             if not channel.ask(_RELEASE, "released").released.stood:
-                link.trouble.report("lease_lost", "a read outlasted its lease")
+                shard.errors.report("lease_lost", "a read outlasted its lease")
                 return False
             filled += count
         return leased.more and filled < len(sizes)
@@ -119,19 +121,19 @@ def read(
             leased = channel.expect("leased").leased
             channel.deadline = deadline
             if not leased.count:
-                link.trouble.report("lower_tier", "a block came too late or was damaged")
+                shard.errors.report("lower_tier", "a block came too late or was damaged")
         return filled
 
-    link.call(exchange, deadline)
+    shard.call(exchange, deadline)
     return filled
 
 
 def write(
-    link: ShardClient,
+    shard: ShardClient,
     keys: bytes,
     buffers: Buffers,
     positions: Numbers,
-    origin: Origin,
+    origin: PutOrigin,
     deadline: Deadline,
 ) -> int:
     """How many leading ones are now stored."""
@@ -168,10 +170,10 @@ def write(
             count, going_on = offer(channel, end, most)
             stored, most = stored + count, max(2 * count, _KEYS_PER_ROUND)
         if stored < len(positions):
-            link.trouble.report("full", f"room for only {stored} of {len(positions)} blocks")
+            shard.errors.report("full", f"room for only {stored} of {len(positions)} blocks")
         return stored
 
-    link.call(exchange, deadline)
+    shard.call(exchange, deadline)
     return stored
 
 
@@ -181,7 +183,7 @@ def _describe(keys: bytes, sizes: Numbers, deadline: Deadline) -> dict[str, Any]
         "keys": keys,
         "sizes": packed.pack_numbers(sizes),
         "lease_ms": math.ceil(min(deadline.left_s(), MAX_LEASE_S) * 1000),
-        "patience_ms": math.ceil(deadline.silence_s * _PATIENCE_SHARE * 1000),
+        "patience_ms": math.ceil(deadline.silence_s * _SHARD_WAIT_FRACTION * 1000),
     }
 
 

@@ -72,10 +72,10 @@ class Client:
     `deadline_s`, where given, bounds the whole call.
     """
 
-    def __init__(self, fleet: ClusterView) -> None:
-        self._fleet = fleet
-        self._spread = ScatterGather(fleet)
-        self._closer = weakref.finalize(self, fleet.close)
+    def __init__(self, view: ClusterView) -> None:
+        self._view = view
+        self._scatter_gather = ScatterGather(view)
+        self._closer = weakref.finalize(self, view.close)
 
     def __enter__(self) -> Self:
         return self
@@ -89,14 +89,14 @@ class Client:
     @property
     def transport(self) -> str | None:
         """The transport to the first shard that answers, or None while none does."""
-        return self._fleet.transport
+        return self._view.transport
 
     def lookup(self, keys: Sequence[bytes], *, deadline_s: float | None = None) -> int:
         """How many leading blocks are there."""
         packed_keys, deadline = pack_keys(keys), self._deadline(deadline_s)
-        if isinstance(reached := self._fleet.reach(deadline), ShardClient):
+        if isinstance(reached := self._view.live_shards(deadline), ShardClient):
             return calls.look_up(reached, packed_keys, deadline)
-        return self._spread.look_up(reached, packed_keys, deadline) if packed_keys else 0
+        return self._scatter_gather.look_up(reached, packed_keys, deadline) if packed_keys else 0
 
     def get(
         self,
@@ -113,14 +113,16 @@ class Client:
         packed_keys = pack_keys(keys)
         buffers = as_buffers(into, len(keys), writable=True)
         deadline = self._deadline(deadline_s, buffers)
-        if isinstance(link := self._fleet.reach(deadline), LiveShards):
-            return len(keys) and self._spread.read(link, packed_keys, buffers, deadline, reported)
+        if isinstance(shard := self._view.live_shards(deadline), LiveShards):
+            return len(keys) and self._scatter_gather.read(
+                shard, packed_keys, buffers, deadline, reported
+            )
 
         def read(first: int, stop: int) -> int:
             some = packed_keys[first * KEY_BYTES : stop * KEY_BYTES]
-            return calls.read(link, some, buffers, np.arange(first, stop), deadline, reported)
+            return calls.read(shard, some, buffers, np.arange(first, stop), deadline, reported)
 
-        if not _worth_two_streams(link, buffers):
+        if not _worth_two_streams(shard, buffers):
             return read(0, len(keys))
         half = len(keys) // 2
         with ThreadPoolExecutor(1) as helper:  # leaving it waits for the helper's last write
@@ -150,19 +152,19 @@ class Client:
         """
         packed_keys = pack_keys(keys)
         buffers = as_buffers(blocks, len(keys), writable=False)
-        origin = calls.Origin(
+        origin = calls.PutOrigin(
             parent=b"" if parent is None else pack_keys([parent]),
             model=model_tag(model or model_of(packed_keys[:KEY_BYTES])),
             kind=pb.REPORTED if reported else pb.NEW,
             checkpoint=checkpoint,
         )
         deadline = self._deadline(deadline_s, buffers)
-        if isinstance(reached := self._fleet.reach(deadline), ShardClient):
+        if isinstance(reached := self._view.live_shards(deadline), ShardClient):
             return calls.write(
                 reached, packed_keys, buffers, np.arange(len(keys)), origin, deadline
             )
         return (
-            self._spread.write(reached, packed_keys, buffers, origin, deadline)
+            self._scatter_gather.write(reached, packed_keys, buffers, origin, deadline)
             if packed_keys
             else 0
         )
@@ -172,7 +174,9 @@ class Client:
     ) -> list[bool] | None:
         """Which blocks are stored, or None while no shard answers. It fetches and keeps none."""
         packed_keys, deadline = pack_keys(keys), self._deadline(deadline_s)
-        present = self._spread.present(packed_keys, deadline).tolist() if packed_keys else []
+        present = (
+            self._scatter_gather.present(packed_keys, deadline).tolist() if packed_keys else []
+        )
         return present if self.transport else None
 
     def replica(
@@ -188,11 +192,11 @@ class Client:
         profile = describe(name, space, parts)
         profile.block_bytes = block_bytes
         profile.model_tag = model_tag(model or (space.model if space else None))
-        return Replica(self._fleet, self._spread, profile)
+        return Replica(self._view, self._scatter_gather, profile)
 
     def replicas(self, *, deadline_s: float | None = None) -> list[Profile]:
         """Those that report now."""
-        located = self._spread.locate(pb.Locate(), self._deadline(deadline_s))
+        located = self._scatter_gather.locate(pb.Locate(), self._deadline(deadline_s))
         return list(map(Profile.of, located.profiles))
 
     def score(
@@ -205,13 +209,13 @@ class Client:
         deadline_s: float | None = None,
     ) -> list[Score]:
         """How soon each of the named replicas, or of all, would answer this prompt."""
-        locate = partial(self._spread.locate, deadline=self._deadline(deadline_s))
+        locate = partial(self._scatter_gather.locate, deadline=self._deadline(deadline_s))
         if replicas is not None and not replicas:
             return []
         return score(locate, Prompt(token_ids, salt, adapter), replicas or ())
 
     def _deadline(self, deadline_s: float | None, buffers: Buffers | None = None) -> Deadline:
-        timeout_s = self._fleet.timeout_s
+        timeout_s = self._view.timeout_s
         if deadline_s is None:
             return Deadline.allowing(timeout_s, int(buffers.sizes.sum()) if buffers else 0)
         if not math.isfinite(deadline_s):
@@ -219,10 +223,10 @@ class Client:
         return Deadline(time.monotonic() + deadline_s, timeout_s)
 
 
-def _worth_two_streams(link: ShardClient, buffers: Buffers) -> bool:
+def _worth_two_streams(shard: ShardClient, buffers: Buffers) -> bool:
     """One TCP stream is bound by the shard's sending core, and leaves ours waiting."""
     return (
-        link.transport == "tcp"
+        shard.transport == "tcp"
         and isinstance(buffers, HostBuffers)
         and len(buffers.sizes) > 1
         and int(buffers.sizes.sum()) >= _TWO_STREAMS_FROM_BYTES

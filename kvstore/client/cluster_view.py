@@ -20,25 +20,25 @@ from kvstore.wire.control import Credentials
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import ProtocolError
 
-_fleets: "weakref.WeakSet[ClusterView]" = weakref.WeakSet()
+_views: "weakref.WeakSet[ClusterView]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
 class LiveShards:
     """Those that answer now. `placement` is over the first links, and the others are leaving."""
 
-    links: list[ShardClient]
+    clients: list[ShardClient]
     placement: RendezvousHash
     # Indexes of the links whose shards may hold any block.
     handing_off: list[int]
 
-    def owned(self, keys: np.ndarray) -> dict[ShardClient, Numbers]:
+    def split_by_owner(self, keys: np.ndarray) -> dict[ShardClient, Numbers]:
         """The positions of the keys that each shard owns, if it owns any."""
-        if len(self.links) == 1:
-            return {self.links[0]: np.arange(len(keys))} if len(keys) else {}
+        if len(self.clients) == 1:
+            return {self.clients[0]: np.arange(len(keys))} if len(keys) else {}
         owners = self.placement.rank(keys.tobytes(), self.placement.copies)
         return {
-            self.links[index]: (owners == index).any(axis=1).nonzero()[0]
+            self.clients[index]: (owners == index).any(axis=1).nonzero()[0]
             for index in np.unique(owners).tolist()
         }
 
@@ -58,19 +58,19 @@ class ClusterView:
             ShardClient(seed, *self._settings, watcher=self, seed=True) for seed in seeds
         ]
         self._reset()
-        _fleets.add(self)
+        _views.add(self)
         self._start(timeout_s)
 
     @property
     def transport(self) -> str | None:
-        links = [link for _, link in self._members] or self._seeds
-        return next(filter(None, (link.transport for link in links)), None)
+        clients = [shard for _, shard in self._members] or self._seeds
+        return next(filter(None, (shard.transport for shard in clients)), None)
 
     @property
     def closed(self) -> bool:
         return self._closed
 
-    def reach(self, deadline: Deadline) -> ShardClient | LiveShards:
+    def live_shards(self, deadline: Deadline) -> ShardClient | LiveShards:
         """One link, if no other is worth asking."""
         if self._closed:
             raise ValueError("the client is closed")
@@ -79,8 +79,8 @@ class ClusterView:
         if not (members := self._members):
             if len(self._seeds) == 1:
                 return self._seeds[0]
-            return next((link for link in self._seeds if link.transport), self._seeds[0])
-        up = [bool(link.transport) for _, link in members]
+            return next((shard for shard in self._seeds if shard.transport), self._seeds[0])
+        up = [bool(shard.transport) for _, shard in members]
         known = self._shards
         if not (known and known[0] is members and known[1] == up):
             known = self._shards = members, up, self._arrange(members, up)
@@ -89,18 +89,18 @@ class ClusterView:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        links = self._links()
-        for link in links:
-            link.close()
+        clients = self._clients()
+        for shard in clients:
+            shard.close()
         until = time.monotonic() + self.timeout_s
-        for link in links:
-            link.await_closed(until)
+        for shard in clients:
+            shard.await_closed(until)
         self.threads.shutdown(wait=False)
 
     def has_member_up(self) -> bool:
-        return any(link.transport for _, link in self._members)
+        return any(shard.transport for _, shard in self._members)
 
-    def hear(self, topology: pb.Topology, from_seed: bool) -> None:
+    def update_topology(self, topology: pb.Topology, from_seed: bool) -> None:
         """Shards hear of a change at different times, so the latest reading of Redis counts."""
         try:
             addresses = [Address.parse(member.address) for member in topology.members]
@@ -115,8 +115,8 @@ class ClusterView:
                 return
             if not (topology.members or from_seed):  # a heartbeat that crossed a change
                 return
-            old = {link.address: link for _, link in self._members}
-            links = {
+            old = {shard.address: shard for _, shard in self._members}
+            clients = {
                 address: old.pop(address)
                 if address in old
                 else ShardClient(address, *self._settings, watcher=self)
@@ -124,17 +124,17 @@ class ClusterView:
             }
             self.topology = topology
             self._members = [
-                (member, links[address])
+                (member, clients[address])
                 for member, address in zip(topology.members, addresses[:MAX_SHARDS], strict=False)
             ]
-            for link in links.values():
-                link.start()
-        for link in old.values():
-            link.close()
+            for shard in clients.values():
+                shard.start()
+        for shard in old.values():
+            shard.close()
 
     def after_fork(self) -> None:
-        for link in self._links():
-            link.after_fork()
+        for shard in self._clients():
+            shard.after_fork()
         self._reset()
 
     def _reset(self) -> None:
@@ -144,21 +144,21 @@ class ClusterView:
         # Made as they are needed. A task that queued for one could pass its deadline.
         self.threads = ThreadPoolExecutor(MAX_SHARDS * MAX_CALLS_AT_ONCE, "kvstore-shard")
 
-    def _links(self) -> list[ShardClient]:
-        return [*self._seeds, *(link for _, link in self._members)]
+    def _clients(self) -> list[ShardClient]:
+        return [*self._seeds, *(shard for _, shard in self._members)]
 
     def _start(self, wait_s: float) -> None:
         until = time.monotonic() + wait_s
-        for link in self._links():
-            link.start()
+        for shard in self._clients():
+            shard.start()
         for seed in self._seeds:
             # One seed that answers is enough, wherever it stands among silent ones.
-            while not (seed.await_tried(0.005) or self._members or self.transport):
+            while not (seed.await_first_attempt(0.005) or self._members or self.transport):
                 if time.monotonic() >= until:
                     seed.give_up_waiting(wait_s)
-        for _, link in self._members:
-            if not link.await_tried(until - time.monotonic()):
-                link.give_up_waiting(wait_s)
+        for _, shard in self._members:
+            if not shard.await_first_attempt(until - time.monotonic()):
+                shard.give_up_waiting(wait_s)
         self._started = True
 
     def _arrange(
@@ -170,15 +170,15 @@ class ClusterView:
         answering.sort(key=lambda each: each[0].leaving)
         staying = [m for m, _ in answering if not m.leaving] or [m for m, _ in answering]
         return LiveShards(
-            [link for _, link in answering],
+            [shard for _, shard in answering],
             RendezvousHash(staying, max(self.topology.copies, 1)),
             [index for index, (m, _) in enumerate(answering) if m.handing_off or m.leaving],
         )
 
 
 def _after_fork() -> None:
-    for fleet in _fleets:
-        fleet.after_fork()
+    for view in _views:
+        view.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

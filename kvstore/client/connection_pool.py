@@ -41,22 +41,22 @@ class ConnectionPool:
         """`auto` tries each and moves on. UCX without RDMA is slower than `tcp`."""
         if transport in ("auto", "shm"):
             try:
-                return cls(ShmClientEnd(offer.shm_socket), offer.ticket)._proven(deadline)
+                return cls(ShmClientEnd(offer.shm_socket), offer.ticket)._tested(deadline)
             except OSError as error:
                 # A slow shard is no reason to settle for the slower transport.
                 if transport == "shm" or isinstance(error, TimeoutError):
                     raise
                 _log.info("kvstore does without shm: %s", error)
         if transport == "ucx" or (transport == "auto" and offer.rdma and has_rdma()):
-            patience_s = max(deadline.silence_s, _UCX_START_S)
+            max_wait_s = max(deadline.silence_s, _UCX_START_S)
             try:
-                return cls(UcxClientEnd(tcp), offer.ticket)._proven(Deadline.allowing(patience_s))
+                return cls(UcxClientEnd(tcp), offer.ticket)._tested(Deadline.allowing(max_wait_s))
             except OSError as error:
                 if transport == "ucx":
                     raise
                 _log.warning("kvstore does without RDMA to %s: %s", tcp.address.host, error)
             deadline = Deadline.allowing(deadline.silence_s)
-        return cls(tcp, offer.ticket)._proven(deadline)
+        return cls(tcp, offer.ticket)._tested(deadline)
 
     def run(self, exchange: Exchange[T], deadline: Deadline) -> T:
         """A connection is reused only after an exchange that ran to its end."""
@@ -102,7 +102,7 @@ class ConnectionPool:
         for channel in list(self._open):
             channel.close()
 
-    def _proven(self, deadline: Deadline) -> Self:
+    def _tested(self, deadline: Deadline) -> Self:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.ping(deadline)

@@ -28,7 +28,7 @@ class DeviceBuffers:
         self.sizes = sizes
 
     def through(self, end: ClientEnd) -> Buffers:
-        return self if end.reaches(self._parts[0].device) else _Staged(self, self._stream)
+        return self if end.reaches(self._parts[0].device) else _StagedBuffers(self, self._stream)
 
     def select(self, positions: Numbers) -> list[Any]:
         return select_parts(self._parts, self.sizes, positions)
@@ -41,7 +41,7 @@ class DeviceBuffers:
         return self.to_send(positions)
 
 
-class _Staged:
+class _StagedBuffers:
     """One window crosses to or from the device while the next is on the network."""
 
     def __init__(self, buffers: DeviceBuffers, stream: torch.cuda.Stream) -> None:
@@ -63,20 +63,20 @@ class _Staged:
     def to_fill(self, positions: Numbers) -> Generator[list[Any], None, None]:
         try:
             for window in windows(self._select(positions), WINDOW_BYTES):
-                staging, shares = _stage(window)
+                staging, pieces = _stage(window)
                 yield [staging.numpy().data]
                 self._stream.synchronize()  # keeps staging to two windows
                 with torch.cuda.stream(self._stream):
-                    for part, share in zip(window, shares, strict=True):
-                        part.copy_(share, non_blocking=True)
+                    for part, piece in zip(window, pieces, strict=True):
+                        part.copy_(piece, non_blocking=True)
         finally:
             self._stream.synchronize()
 
     def _fetch(self, window: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Event]:
-        staging, shares = _stage(window)
+        staging, pieces = _stage(window)
         with torch.cuda.stream(self._stream):
-            for part, share in zip(window, shares, strict=True):
-                share.copy_(part, non_blocking=True)
+            for part, piece in zip(window, pieces, strict=True):
+                piece.copy_(part, non_blocking=True)
         return staging, self._stream.record_event()
 
 

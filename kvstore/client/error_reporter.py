@@ -9,7 +9,7 @@ from kvstore.wire.address import Address
 from kvstore.wire.control import RefusedError
 from kvstore.wire.packed import ProtocolError
 
-_TROUBLES = Counter(
+_ERRORS = Counter(
     "kvstore_client_troubles", "Short counts that were not plain misses.", ["shard", "cause"]
 )
 
@@ -20,7 +20,7 @@ class ErrorReporter:
         self._log = ThrottledLog("kvstore.client")
 
     def count(self, cause: str) -> None:
-        _TROUBLES.labels(str(self._shard), cause).inc()
+        _ERRORS.labels(str(self._shard), cause).inc()
 
     def report(self, cause: str, detail: object) -> None:
         self.count(cause)

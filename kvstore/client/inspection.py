@@ -49,14 +49,14 @@ def check_transport(address: Address, transport: str, credentials: Credentials) 
     if not offer.ticket:
         raise RefusedError("it may not hold this tenant's blocks")
     tcp = TcpClientEnd(Address(host, offer.frames_port), credentials.tls, address.host)
-    route = ConnectionPool.open(offer, transport, tcp, deadline)
+    pool = ConnectionPool.open(offer, transport, tcp, deadline)
 
     def ping_s() -> float:
         started = time.perf_counter()
-        route.ping(Deadline.allowing(_TIMEOUT_S), offer.topology.digest)
+        pool.ping(Deadline.allowing(_TIMEOUT_S), offer.topology.digest)
         return time.perf_counter() - started
 
     try:
-        return TransportCheck(route.end.name, median(ping_s() for _ in range(_PINGS)), offer.rdma)
+        return TransportCheck(pool.end.name, median(ping_s() for _ in range(_PINGS)), offer.rdma)
     finally:
-        route.close()
+        pool.close()

@@ -35,12 +35,12 @@ _HELD_KEYS_PER_REPORT = 16_384
 class _Change:
     blocks: list[bytes]
     # Without its keys and positions.
-    told: pb.Change
+    message: pb.Change
     wanted: Future[list[bool]] = field(default_factory=Future)
 
-    def go_unheard(self) -> None:
+    def resolve_unreported(self) -> None:
         """Without the tier's word, new blocks are saved and dropped ones are not."""
-        self.wanted.set_result([self.told.kind == pb.Change.USED] * len(self.blocks))
+        self.wanted.set_result([self.message.kind == pb.Change.USED] * len(self.blocks))
 
 
 class Replica:
@@ -50,13 +50,15 @@ class Replica:
     blocks to `put`, with `reported=True`.
     """
 
-    def __init__(self, fleet: ClusterView, spread: ScatterGather, profile: pb.Profile) -> None:
-        self._fleet = fleet
-        self._spread = spread
+    def __init__(
+        self, view: ClusterView, scatter_gather: ScatterGather, profile: pb.Profile
+    ) -> None:
+        self._view = view
+        self._scatter_gather = scatter_gather
         self._profile = profile
         self._parts = list(profile.parts)
-        self._width = len(self._parts) or 1
-        self._run = secrets.randbits(64)
+        self._parts_per_block = len(self._parts) or 1
+        self._run_id = secrets.randbits(64)
         self._lock = threading.Lock()
         self._wake = threading.Condition(self._lock)
         self._waiting: deque[_Change] = deque()
@@ -65,11 +67,13 @@ class Replica:
         self._held: set[bytes] = set()
         self._overflowed = False
         # The shards that know all that we hold, and the fleet that those keys were placed on.
-        self._informed: set[ShardClient] = set()
-        self._links: list[ShardClient] = []
+        self._synced: set[ShardClient] = set()
+        self._clients: list[ShardClient] = []
         self._digest = 0
-        self._inform_at = 0.0
-        self._thread = threading.Thread(target=self._work, name="kvstore-report", daemon=True)
+        self._resync_at = 0.0
+        self._thread = threading.Thread(
+            target=self._report_loop, name="kvstore-report", daemon=True
+        )
         self._thread.start()
 
     def __enter__(self) -> Self:
@@ -91,18 +95,18 @@ class Replica:
         It had the first `local_blocks`, and loads the next `loaded_blocks`. When an answer has
         made the chain longer, report it again with its earlier length as `told_blocks`.
         """
-        told = pb.Change(
+        message = pb.Change(
             kind=pb.Change.USED,
             chain_blocks=len(keys),
             local_blocks=local_blocks,
             reused_blocks=local_blocks + loaded_blocks,
             told_blocks=told_blocks,
         )
-        return self._queue(keys, told)
+        return self._enqueue(keys, message)
 
     def drop(self, keys: Sequence[bytes]) -> Future[list[bool]]:
         """Blocks that the engine will soon overwrite."""
-        return self._queue(keys, pb.Change(kind=pb.Change.DROPPED))
+        return self._enqueue(keys, pb.Change(kind=pb.Change.DROPPED))
 
     def pace(
         self, prefill_s_per_token: float = 0, load_s_per_token: float = 0, queued_tokens: int = 0
@@ -118,40 +122,40 @@ class Replica:
 
     def flush(self) -> None:
         """Waits until every shard that answers has heard all so far."""
-        wait([self._queue([], pb.Change(kind=pb.Change.HELD))], 4 * self._fleet.timeout_s)
+        wait([self._enqueue([], pb.Change(kind=pb.Change.HELD))], 4 * self._view.timeout_s)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._wake.notify()
-        self._thread.join(self._fleet.timeout_s)
+        self._thread.join(self._view.timeout_s)
 
-    def _queue(self, keys: Sequence[bytes], told: pb.Change) -> Future[list[bool]]:
+    def _enqueue(self, keys: Sequence[bytes], message: pb.Change) -> Future[list[bool]]:
         packed.pack_keys(keys)
-        if len(keys) * self._width > MAX_KEYS_PER_CALL:
+        if len(keys) * self._parts_per_block > MAX_KEYS_PER_CALL:
             raise ValueError(f"{len(keys)} blocks have over {MAX_KEYS_PER_CALL} parts")
-        change = _Change(list(keys), told)
+        change = _Change(list(keys), message)
         change.wanted.set_running_or_notify_cancel()
         with self._lock:
             if self._closed:
-                change.go_unheard()
+                change.resolve_unreported()
                 return change.wanted
             self._waiting.append(change)
             if len(self._waiting) > MAX_WAITING_CHANGES:
-                self._take().go_unheard()
+                self._dequeue().resolve_unreported()
                 self._overflowed = True
             self._wake.notify()
         return change.wanted
 
-    def _take(self) -> _Change:
+    def _dequeue(self) -> _Change:
         change = self._waiting.popleft()
-        if change.told.kind == pb.Change.DROPPED:
+        if change.message.kind == pb.Change.DROPPED:
             self._held.difference_update(change.blocks)
         else:
             self._held.update(change.blocks)
         return change
 
-    def _work(self) -> None:
+    def _report_loop(self) -> None:
         due_at = 0.0
         try:
             while True:
@@ -160,114 +164,125 @@ class Replica:
                         lambda: self._waiting or self._closed, due_at - time.monotonic()
                     )
                 if self._closed:
-                    return self._say_goodbye()
-                shards = self._spread.reach(self._deadline())
-                self._inform(shards)
+                    return self._unregister()
+                shards = self._scatter_gather.live_shards(self._deadline())
+                self._resync(shards)
                 if to_all := time.monotonic() >= due_at:
-                    due_at = time.monotonic() + self._pause_s()
-                self._tell(shards, to_all)
-                if len(self._informed) < len(shards.links):
+                    due_at = time.monotonic() + self._report_interval_s()
+                self._report_changes(shards, to_all)
+                if len(self._synced) < len(shards.clients):
                     due_at = min(due_at, time.monotonic() + RETRY_S)
         except (RuntimeError, ValueError):
-            if not self._fleet.closed and threading.main_thread().is_alive():
+            if not self._view.closed and threading.main_thread().is_alive():
                 raise
         finally:
             with self._lock:
                 self._closed = True
                 while self._waiting:
-                    self._take().go_unheard()
+                    self._dequeue().resolve_unreported()
 
-    def _inform(self, shards: LiveShards) -> None:
+    def _resync(self, shards: LiveShards) -> None:
         """Shards that are new, have forgotten us or missed a change hear all that we hold."""
         with self._lock:
-            digest = self._fleet.topology.digest
-            if self._overflowed or shards.links != self._links or digest != self._digest:
-                self._informed, self._overflowed = set(), False
-                self._links, self._digest = shards.links, digest
-            if not (links := [x for x in shards.links if x not in self._informed and x.transport]):
+            digest = self._view.topology.digest
+            if self._overflowed or shards.clients != self._clients or digest != self._digest:
+                self._synced, self._overflowed = set(), False
+                self._clients, self._digest = shards.clients, digest
+            if not (
+                clients := [x for x in shards.clients if x not in self._synced and x.transport]
+            ):
                 return
-            if time.monotonic() < self._inform_at:
+            if time.monotonic() < self._resync_at:
                 return
             held = list(self._held)
         keys = self._stored_keys(held)
-        shares = shards.owned(keys)
+        positions_by_shard = shards.split_by_owner(keys)
 
-        def inform(link: ShardClient) -> None:
-            own = keys[shares.get(link, np.arange(0))]
+        def resync(shard: ShardClient) -> None:
+            own = keys[positions_by_shard.get(shard, np.arange(0))]
             for first in range(0, len(own) or 1, _HELD_KEYS_PER_REPORT):
                 some = own[first : first + _HELD_KEYS_PER_REPORT].tobytes()
-                if not self._report(link, [pb.Change(kind=pb.Change.HELD, keys=some)], not first):
+                if not self._report(shard, [pb.Change(kind=pb.Change.HELD, keys=some)], not first):
                     return
-            self._informed.add(link)
+            self._synced.add(shard)
 
-        self._spread.together(partial(inform, link) for link in links)
-        if not self._informed.issuperset(links):
-            self._inform_at = time.monotonic() + HEARTBEAT_S
+        self._scatter_gather.run_parallel(partial(resync, shard) for shard in clients)
+        if not self._synced.issuperset(clients):
+            self._resync_at = time.monotonic() + HEARTBEAT_S
 
-    def _tell(self, shards: LiveShards, to_all: bool) -> None:
-        changes = list(self._take_some())
+    def _report_changes(self, shards: LiveShards, to_all: bool) -> None:
+        changes = list(self._dequeue_batch())
         try:
             to_all |= any(not change.blocks for change in changes)
             sent: dict[ShardClient, list[tuple[int, Numbers, pb.Change]]] = {
-                link: [] for link in shards.links if to_all
+                shard: [] for shard in shards.clients if to_all
             }
             for number, change in enumerate(changes):
                 keys = self._stored_keys(change.blocks)
-                for link, at in shards.owned(keys).items():
-                    told = pb.Change(keys=keys[at].tobytes())
-                    told.MergeFrom(change.told)
-                    if told.kind == pb.Change.USED:
-                        told.positions = packed.pack_numbers(at // self._width)
-                    sent.setdefault(link, []).append((number, at, told))
+                for shard, at in shards.split_by_owner(keys).items():
+                    message = pb.Change(keys=keys[at].tobytes())
+                    message.MergeFrom(change.message)
+                    if message.kind == pb.Change.USED:
+                        message.positions = packed.pack_numbers(at // self._parts_per_block)
+                    sent.setdefault(shard, []).append((number, at, message))
             wanted = [np.zeros(len(change.blocks), np.bool_) for change in changes]
             if sent:
-                self._spread.together(partial(self._send, *each, wanted) for each in sent.items())
+                self._scatter_gather.run_parallel(
+                    partial(self._send, *each, wanted) for each in sent.items()
+                )
             for change, flags in zip(changes, wanted, strict=True):
                 change.wanted.set_result(flags.tolist())
         finally:
             for change in changes:
                 if not change.wanted.done():
-                    change.go_unheard()
+                    change.resolve_unreported()
 
-    def _take_some(self) -> Iterator[_Change]:
+    def _dequeue_batch(self) -> Iterator[_Change]:
         room = MAX_KEYS_PER_CALL
         with self._lock:
             while (
-                self._waiting and (room := room - len(self._waiting[0].blocks) * self._width) >= 0
+                self._waiting
+                and (room := room - len(self._waiting[0].blocks) * self._parts_per_block) >= 0
             ):
-                yield self._take()
+                yield self._dequeue()
 
     def _send(
-        self, link: ShardClient, changes: list[tuple[int, Numbers, pb.Change]], wanted: list[Flags]
+        self, shard: ShardClient, changes: list[tuple[int, Numbers, pb.Change]], wanted: list[Flags]
     ) -> None:
-        answer = link in self._informed and self._report(link, [told for *_, told in changes])
+        answer = shard in self._synced and self._report(shard, [message for *_, message in changes])
         answers = list(answer.wanted) if answer else []
         if not answer or [len(at) for _, at, _ in changes] != list(map(len, answers)):
-            self._informed.discard(link)
-            answers = [bytes([told.kind == pb.Change.USED]) * len(at) for _, at, told in changes]
+            self._synced.discard(shard)
+            answers = [
+                bytes([message.kind == pb.Change.USED]) * len(at) for _, at, message in changes
+            ]
         for (number, at, _), flags in zip(changes, answers, strict=True):
-            wanted[number][at[np.frombuffer(flags, np.uint8) != 0] // self._width] = True
+            wanted[number][at[np.frombuffer(flags, np.uint8) != 0] // self._parts_per_block] = True
 
     def _report(
-        self, link: ShardClient, changes: list[pb.Change], afresh: bool = False
+        self, shard: ShardClient, changes: list[pb.Change], afresh: bool = False
     ) -> pb.Reported | None:
-        lasts_ms = 0 if self._closed else math.ceil(_MISSED_REPORTS * self._pause_s() * 1000)
+        lasts_ms = (
+            0 if self._closed else math.ceil(_MISSED_REPORTS * self._report_interval_s() * 1000)
+        )
         with self._lock:
-            report = pb.Report(run=self._run, lasts_ms=lasts_ms, profile=self._profile)
+            report = pb.Report(run=self._run_id, lasts_ms=lasts_ms, profile=self._profile)
         report.afresh = afresh
         report.changes.extend(changes)
-        reply = calls.ask(link, pb.Request(report=report), "reported", self._deadline())
+        reply = calls.ask(shard, pb.Request(report=report), "reported", self._deadline())
         return reply.reported if reply and not reply.reported.unknown else None
 
-    def _say_goodbye(self) -> None:
-        if self._informed:
-            self._spread.together(partial(self._report, link, []) for link in self._informed)
+    def _unregister(self) -> None:
+        if self._synced:
+            self._scatter_gather.run_parallel(
+                partial(self._report, shard, []) for shard in self._synced
+            )
 
     def _stored_keys(self, blocks: list[bytes]) -> np.ndarray:
         return np.frombuffer(b"".join(part_keys(blocks, self._parts)), KEY)
 
-    def _pause_s(self) -> float:
-        return max(HEARTBEAT_S, len(self._links) / HEARTBEATS_PER_S)
+    def _report_interval_s(self) -> float:
+        return max(HEARTBEAT_S, len(self._clients) / HEARTBEATS_PER_S)
 
     def _deadline(self) -> Deadline:
-        return Deadline.allowing(self._fleet.timeout_s)
+        return Deadline.allowing(self._view.timeout_s)

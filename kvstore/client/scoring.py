@@ -24,12 +24,12 @@ class Profile(NamedTuple):
     queued_tokens: int
 
     @classmethod
-    def of(cls, told: pb.Profile) -> Self:
+    def of(cls, message: pb.Profile) -> Self:
         space = None
-        if told.block_tokens:
-            space = Namespace(told.model, told.revision, told.layout, told.block_tokens)
-        speeds = _seconds(told.prefill_s_per_token), _seconds(told.load_s_per_token)
-        return cls(told.name, space, tuple(told.parts), *speeds, told.queued_tokens)
+        if message.block_tokens:
+            space = Namespace(message.model, message.revision, message.layout, message.block_tokens)
+        speeds = _seconds(message.prefill_s_per_token), _seconds(message.load_s_per_token)
+        return cls(message.name, space, tuple(message.parts), *speeds, message.queued_tokens)
 
 
 class Score(NamedTuple):
@@ -65,40 +65,40 @@ def score(locate: Locator, prompt: Prompt, names: Sequence[str]) -> list[Score]:
     _check_names(names)
     tokens = len(prompt.token_ids)
     scores = {name: Score(name, False, 0, 0, tokens, 0.0) for name in names}
-    alike = defaultdict(list)
-    for told in locate(pb.Locate(replicas=names)).profiles:
-        profile = Profile.of(told)
-        scores[profile.name] = _estimate(told, tokens, 0, 0)
-        alike[profile.space, profile.parts].append(profile.name)
-    for (space, parts), some in alike.items():
+    names_by_namespace = defaultdict(list)
+    for message in locate(pb.Locate(replicas=names)).profiles:
+        profile = Profile.of(message)
+        scores[profile.name] = _estimate(message, tokens, 0, 0)
+        names_by_namespace[profile.space, profile.parts].append(profile.name)
+    for (space, parts), group in names_by_namespace.items():
         if not space:
             continue
         keys = space.keys(prompt.token_ids, prompt.salt, prompt.adapter)
-        width = len(parts) or 1
-        keys = keys[: MAX_KEYS_PER_CALL // width]
-        request = pb.Locate(keys=b"".join(part_keys(keys, parts)), replicas=some)
+        parts_per_block = len(parts) or 1
+        keys = keys[: MAX_KEYS_PER_CALL // parts_per_block]
+        request = pb.Locate(keys=b"".join(part_keys(keys, parts)), replicas=group)
         located = locate(request)
-        for told, held in zip(located.profiles, located.held, strict=False):
-            local = held // width
-            stored = (located.present + b"\0").find(0, local * width) // width
-            scores[told.name] = _estimate(
-                told, tokens, local * space.block_tokens, max(stored, local) * space.block_tokens
+        for message, held in zip(located.profiles, located.held, strict=False):
+            local = held // parts_per_block
+            stored = (located.present + b"\0").find(0, local * parts_per_block) // parts_per_block
+            scores[message.name] = _estimate(
+                message, tokens, local * space.block_tokens, max(stored, local) * space.block_tokens
             )
     return [scores[name] for name in names or sorted(scores)]
 
 
-def _estimate(told: pb.Profile, tokens: int, local_end: int, stored_end: int) -> Score:
+def _estimate(message: pb.Profile, tokens: int, local_end: int, stored_end: int) -> Score:
     tier_tokens, rest = stored_end - local_end, tokens - stored_end
-    prefill_s, load_s = _seconds(told.prefill_s_per_token), _seconds(told.load_s_per_token)
-    queue_s = max(told.queued_tokens * prefill_s - _seconds(told.age_s), 0)
+    prefill_s, load_s = _seconds(message.prefill_s_per_token), _seconds(message.load_s_per_token)
+    queue_s = max(message.queued_tokens * prefill_s - _seconds(message.age_s), 0)
     # A replica recomputes what would load more slowly, and always computes the last token.
     own_s = tier_tokens * min(load_s, prefill_s) + max(rest, 1) * prefill_s
-    return Score(told.name, True, local_end, tier_tokens, rest, queue_s + own_s)
+    return Score(message.name, True, local_end, tier_tokens, rest, queue_s + own_s)
 
 
-def _seconds(told: float) -> float:
+def _seconds(message: float) -> float:
     """A time that cannot be counts as not measured."""
-    return told if 0 <= told < math.inf else 0.0
+    return message if 0 <= message < math.inf else 0.0
 
 
 def _check_names(names: Sequence[str]) -> None:

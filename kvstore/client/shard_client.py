@@ -30,7 +30,7 @@ _log = logging.getLogger("kvstore.client")
 class TopologyWatcher(Protocol):
     topology: pb.Topology
 
-    def hear(self, topology: pb.Topology, from_seed: bool) -> None: ...
+    def update_topology(self, topology: pb.Topology, from_seed: bool) -> None: ...
 
     def has_member_up(self) -> bool: ...
 
@@ -49,7 +49,7 @@ class ShardClient:
     ) -> None:
         self.address = address
         self.timeout_s = timeout_s
-        self.trouble = ErrorReporter(address)
+        self.errors = ErrorReporter(address)
         # How many shards have each of this one's hot blocks.
         self.hot_copies: dict[bytes, int] = {}
         self._wanted_transport = transport
@@ -61,31 +61,31 @@ class ShardClient:
 
     @property
     def transport(self) -> str | None:
-        route = self._route
-        return route.end.name if route and not self._breaker_open else None
+        pool = self._pool
+        return pool.end.name if pool and not self._breaker_open else None
 
     def call(self, exchange: Exchange[int], deadline: Deadline) -> int:
         """The exchange's count, or 0 on any trouble."""
-        hurried = deadline.ends_at - time.monotonic() < self.timeout_s / 2
+        short_deadline = deadline.ends_at - time.monotonic() < self.timeout_s / 2
         try:
-            if not self._tried.is_set():
+            if not self._first_attempt_over.is_set():
                 self.start()
-                self.await_tried(deadline.wait_s())
-            route = self._route
-            if route is None or self._breaker_open:
-                self.trouble.count("breaker_open")
+                self.await_first_attempt(deadline.wait_s())
+            pool = self._pool
+            if pool is None or self._breaker_open:
+                self.errors.count("breaker_open")
                 return 0
-            if not self._turns.acquire(timeout=deadline.wait_s()):
-                self.trouble.report("busy", f"{MAX_CALLS_AT_ONCE} other calls are under way")
+            if not self._call_permits.acquire(timeout=deadline.wait_s()):
+                self.errors.report("busy", f"{MAX_CALLS_AT_ONCE} other calls are under way")
                 return 0
             try:
-                return route.run(exchange, deadline)
+                return pool.run(exchange, deadline)
             finally:
-                self._turns.release()
+                self._call_permits.release()
         except OSError as error:
             # A caller's short deadline says little about the shard: let the probe judge.
-            if isinstance(error, TimeoutError) and hurried:
-                self.trouble.report("deadline", error)
+            if isinstance(error, TimeoutError) and short_deadline:
+                self.errors.report("deadline", error)
             else:
                 self._open_breaker(error)
             self._wake.set()
@@ -93,43 +93,45 @@ class ShardClient:
 
     def start(self) -> None:
         with self._lock:
-            if self._keeper.ident is None:
-                self._keeper.start()
+            if self._monitor.ident is None:
+                self._monitor.start()
 
-    def await_tried(self, wait_s: float) -> bool:
-        return self._tried.wait(max(wait_s, 0))
+    def await_first_attempt(self, wait_s: float) -> bool:
+        return self._first_attempt_over.wait(max(wait_s, 0))
 
     def give_up_waiting(self, waited_s: float) -> None:
         self._open_breaker(TimeoutError(f"no answer in {waited_s:.2g} s"))
-        self._tried.set()
+        self._first_attempt_over.set()
 
     def close(self) -> None:
         self._closed = True
         self._wake.set()
 
     def await_closed(self, until: float) -> None:
-        if self._keeper.is_alive() and self._keeper is not threading.current_thread():
-            self._keeper.join(max(until - time.monotonic(), 0))
+        if self._monitor.is_alive() and self._monitor is not threading.current_thread():
+            self._monitor.join(max(until - time.monotonic(), 0))
 
     def after_fork(self) -> None:
-        if self._route:
-            self._route.disown()
+        if self._pool:
+            self._pool.disown()
         self._reset()
 
     def _reset(self) -> None:
-        self._route: ConnectionPool | None = None
+        self._pool: ConnectionPool | None = None
         self._breaker_open = False
         self._lock = threading.Lock()
-        self._turns = threading.Semaphore(MAX_CALLS_AT_ONCE)
-        self._tried = threading.Event()
+        self._call_permits = threading.Semaphore(MAX_CALLS_AT_ONCE)
+        self._first_attempt_over = threading.Event()
         self._wake = threading.Event()
-        self._keeper = threading.Thread(target=self._keep, name="kvstore-link", daemon=True)
+        self._monitor = threading.Thread(
+            target=self._monitor_loop, name="kvstore-link", daemon=True
+        )
 
-    def _keep(self) -> None:
+    def _monitor_loop(self) -> None:
         while not self._closed:
             pause_s = self._heartbeat_pause_s()
             try:
-                self._probe()
+                self._check_shard()
             except OSError as error:
                 self._open_breaker(error)
                 pause_s = HEARTBEAT_S if isinstance(error, RefusedError) else RETRY_S
@@ -137,10 +139,10 @@ class ShardClient:
                 if self._breaker_open:
                     self._breaker_open = False
                     _log.info("kvstore shard %s answers again", self.address)
-            self._tried.set()
+            self._first_attempt_over.set()
             self._wake.wait(pause_s)
             self._wake.clear()
-        self._drop_route()
+        self._drop_pool()
 
     def _heartbeat_pause_s(self) -> float:
         """Any shard can tell the news, so a large cluster's are asked less often, out of step."""
@@ -149,55 +151,55 @@ class ShardClient:
             return HEARTBEAT_S
         return random.SystemRandom().uniform(0, 2 * shards / HEARTBEATS_PER_S)
 
-    def _probe(self) -> None:
+    def _check_shard(self) -> None:
         if self._seed and self._watcher and self._watcher.has_member_up():
-            return self._drop_route()
-        if self._route and not self._route.end.is_sound():
-            self._drop_route()
-        if self._route:
+            return self._drop_pool()
+        if self._pool and not self._pool.end.is_sound():
+            self._drop_pool()
+        if self._pool:
             try:
-                return self._ping(self._route, Deadline.allowing(self.timeout_s))
+                return self._ping(self._pool, Deadline.allowing(self.timeout_s))
             except OSError as error:
                 self._open_breaker(error)
-                self._route.drop_idle()
+                self._pool.drop_idle()
         try:
             self._sign_in(Deadline.allowing(self.timeout_s))
         except OSError as error:
             # Our mapping would keep a dead shard's memory alive. A slow one's is worth keeping.
             if not isinstance(error, TimeoutError):
-                self._drop_route()
+                self._drop_pool()
             raise
 
-    def _ping(self, route: ConnectionPool, deadline: Deadline) -> None:
+    def _ping(self, pool: ConnectionPool, deadline: Deadline) -> None:
         watcher = self._watcher
-        news = route.ping(deadline, watcher.topology.digest if watcher else 0)
+        news = pool.ping(deadline, watcher.topology.digest if watcher else 0)
         self.hot_copies = dict(zip(split_keys(news.hot_keys), news.hot_copies, strict=False))
         if watcher and news.topology.clustered:
-            watcher.hear(news.topology, from_seed=False)
+            watcher.update_topology(news.topology, from_seed=False)
 
     def _sign_in(self, deadline: Deadline) -> None:
         host, offer = sign_in(self.address, self._credentials, deadline)
         if self._watcher and (self._seed or offer.topology.clustered):
-            self._watcher.hear(offer.topology, self._seed)
+            self._watcher.update_topology(offer.topology, self._seed)
         if self._seed and offer.topology.members:
-            self._drop_route()
+            self._drop_pool()
         elif not offer.ticket:
             raise RefusedError("no shard that we know of may hold this tenant's blocks")
-        elif self._route and self._route.ticket == offer.ticket:
-            self._ping(self._route, deadline)
+        elif self._pool and self._pool.ticket == offer.ticket:
+            self._ping(self._pool, deadline)
         else:
-            self._drop_route()
+            self._drop_pool()
             frames_at = Address(host, offer.frames_port)
             tcp = TcpClientEnd(frames_at, self._credentials.tls, self.address.host)
-            self._route = ConnectionPool.open(offer, self._wanted_transport, tcp, deadline)
+            self._pool = ConnectionPool.open(offer, self._wanted_transport, tcp, deadline)
 
-    def _drop_route(self) -> None:
-        route, self._route = self._route, None
-        if route:
-            route.close()
+    def _drop_pool(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.close()
 
     def _open_breaker(self, error: OSError) -> None:
         with self._lock:
             was_open, self._breaker_open = self._breaker_open, True
         if not (was_open or self._closed):
-            self.trouble.report(cause_of(error), f"{error}; calls miss until it answers")
+            self.errors.report(cause_of(error), f"{error}; calls miss until it answers")

@@ -56,7 +56,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             packed.count_keys(request.keys)
         except packed.ProtocolError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        return pb.LookupReply(count=tenant.stack.lookup(request.keys) if tenant else 0)
+        return pb.LookupReply(count=tenant.store.lookup(request.keys) if tenant else 0)
 
     def Score(self, request: pb.ScoreRequest, context: grpc.ServicerContext) -> pb.ScoreReply:
         if not (locate := self._host.locator(self._tenant_of(request.token, context))):

@@ -18,7 +18,7 @@ from kvstore.shard.purges import EVERY_TENANT, Purges
 from kvstore.shard.quotas import Quota
 from kvstore.shard.settings import Settings
 from kvstore.shard.tenants import Tenant, TenantRegistry
-from kvstore.store.disk.tier import claim
+from kvstore.store.disk.tier import lock_folders
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials
@@ -40,7 +40,7 @@ class Host:
         self._connecting = threading.Lock()
         self._clock = Clock()
         # Without tenants, the disk tier takes these folders itself.
-        self._folders = claim(settings.disks) if settings.tenants else []
+        self._folders = lock_folders(settings.disks) if settings.tenants else []
         retentions = {quota.name: Retention(quota.ttl_s, self._clock) for quota in quotas}
         self._memo = ShardMetadata([spec.folder for spec in settings.disks])
         self._purges = Purges(retentions, self._clock, self._memo.purges, self._memo.save)
@@ -71,7 +71,7 @@ class Host:
         own.started_at_ms = self._clock.now_ms()
         self._handoff = HandOff(
             self._membership,
-            {tenant.quota.name: LocalBlocks(tenant.stack) for tenant in self.tenants},
+            {tenant.quota.name: LocalBlocks(tenant.store) for tenant in self.tenants},
             self._credentials,
             settings.handoff_rate,
         )
@@ -83,15 +83,15 @@ class Host:
             self._handoff.start()
 
     def leave(self, timeout_s: float) -> None:
-        if not (self._membership and self._handoff and self._membership.in_touch):
+        if not (self._membership and self._handoff and self._membership.connected):
             return
         if self._returns_to_its_disk():
             _log.info("this is a restart, so the blocks stay on disk", extra={"event": "restart"})
             self._handoff.leave_now()
             return
-        before = self._handoff.pace.sent_blocks
+        before = self._handoff.limiter.sent_blocks
         whole = self._handoff.leave_within(timeout_s)
-        sent_blocks = self._handoff.pace.sent_blocks - before
+        sent_blocks = self._handoff.limiter.sent_blocks - before
         _log.log(
             logging.INFO if whole else logging.WARNING,
             "handed off %d blocks%s",
@@ -101,15 +101,15 @@ class Host:
 
     def close(self) -> None:
         with ThreadPoolExecutor(len(self._names)) as threads:
-            list(threads.map(lambda tenant: tenant.stack.close(), self.tenants))
+            list(threads.map(lambda tenant: tenant.store.close(), self.tenants))
 
     def topology(self, tenant: str) -> pb.Topology:
         return self._membership.view.topology(tenant) if self._membership else pb.Topology()
 
     def news(self, tenant: Tenant, known_digest: int) -> pb.News:
-        if not (activity := tenant.stack.activity):
+        if not (activity := tenant.store.activity):
             return pb.News()
-        topology, hot = self.topology(tenant.quota.name), activity.heat.copies
+        topology, hot = self.topology(tenant.quota.name), activity.hot_blocks.copies
         if topology.digest == known_digest:
             topology = pb.Topology(clustered=True, digest=known_digest, as_of_ms=topology.as_of_ms)
         return pb.News(topology=topology, hot_keys=b"".join(hot), hot_copies=hot.values())
@@ -118,7 +118,7 @@ class Host:
         """In a cluster the shard asks as a client would. None while another call connects."""
         if not self._membership:
             tenant = self.tenants.get(name)
-            return tenant.stack.replicas.locate if tenant else lambda request: pb.Located()
+            return tenant.store.replicas.locate if tenant else lambda request: pb.Located()
         if name not in self._clusters:
             # Calls that waited here could take every thread that would answer the sign-in.
             if not self._connecting.acquire(blocking=False):
@@ -139,14 +139,14 @@ class Host:
         return pb.ClusterStatus(
             id=own.id,
             state=own.state,
-            redis_in_touch=self._membership.in_touch,
+            redis_in_touch=self._membership.connected,
             handing_off=own.state != pb.GONE and own.settled_digest != view.digest,
             handoff_waiting_blocks=self._handoff.waiting_blocks,
             hot_blocks=self._handoff.hot_blocks,
             live=view.live.values(),
             down=view.down.values(),
-            handoff_sent_blocks=self._handoff.pace.sent_blocks,
-            handoff_sent_bytes=self._handoff.pace.sent_bytes,
+            handoff_sent_blocks=self._handoff.limiter.sent_blocks,
+            handoff_sent_bytes=self._handoff.limiter.sent_bytes,
             redis_failures=self._membership.failures,
         )
 
@@ -154,7 +154,7 @@ class Host:
         if not (self._membership and self._handoff):
             raise ValueError("it is in no cluster, so no shard could take its blocks")
         if self._membership.own.state != pb.GONE:
-            if not self._membership.beat():
+            if not self._membership.heartbeat():
                 raise ValueError("Redis is out of reach, so the other shards cannot be told")
             if orphans := self._handoff.orphaned_tenants(self._membership.view):
                 whose = f"those of [{orphans[0]}]" if orphans[0] else "its blocks"
@@ -171,7 +171,7 @@ class Host:
             known = ", ".join(self._names) or "none, as it runs without --tenants"
             raise ValueError(f"there is no tenant {tenant[:80]!r}. The shard knows {known}")
         removed_blocks = self._sweep(self._purges.begin(tenant or EVERY_TENANT, model_tag(model)))
-        shared_at_ms = self._membership.beat() if self._membership else 0
+        shared_at_ms = self._membership.heartbeat() if self._membership else 0
         give_up_at = time.monotonic() + _PURGE_WAIT_S
         while True:
             reply, waiting = self._purge_progress(shared_at_ms)
@@ -182,8 +182,8 @@ class Host:
 
     def _returns_to_its_disk(self) -> bool:
         """In doubt it does not: a needless hand-off loses no block."""
-        pod, stacks = self._settings.pod, [tenant.stack for tenant in self.tenants]
-        if not (pod and all(stack.tiers and stack.tiers[0].writable for stack in stacks)):
+        pod, stores = self._settings.pod, [tenant.store for tenant in self.tenants]
+        if not (pod and all(store.tiers and store.tiers[0].writable for store in stores)):
             return False
         try:
             return bool(self._settings.disks) and pod.is_wanted()
@@ -212,11 +212,11 @@ class Host:
     def _apply_purges(self, affected: set[str]) -> None:
         self._sweep(affected)
         for tenant in self.tenants:
-            tenant.stack.serves_from_below = True
+            tenant.store.serves_lower_tiers = True
 
     def _sweep(self, names: set[str]) -> int:
         tenants = filter(None, map(self.tenants.get, names))
-        return sum(tenant.stack.sweep(purged=True) for tenant in tenants)
+        return sum(tenant.store.sweep(purged=True) for tenant in tenants)
 
     def _is_erasing(self) -> bool:
-        return any(tenant.stack.erasing for tenant in self.tenants)
+        return any(tenant.store.erasing for tenant in self.tenants)

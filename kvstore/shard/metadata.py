@@ -9,7 +9,7 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 from kvstore.shard.purges import well_formed
-from kvstore.store.disk.folder import MEMO
+from kvstore.store.disk.folder import METADATA_FILE
 
 _log = logging.getLogger("kvstore.shard")
 
@@ -18,7 +18,7 @@ class ShardMetadata:
     """A copy in each drive's folder, so that any of them can go. Without a disk it is empty."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        self._paths = [folder / MEMO for folder in folders]
+        self._paths = [folder / METADATA_FILE for folder in folders]
         self.shard_id = ""
         self.purges: dict[str, int] = {}
         for path in filter(Path.exists, reversed(self._paths)):

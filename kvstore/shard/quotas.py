@@ -10,7 +10,7 @@ from typing import Any
 from kvstore.base.limits import MAX_TENANTS, MAX_TOKEN_BYTES
 from kvstore.base.units import format_size, parse_duration, parse_size
 
-_MOST_FILE_BYTES = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 # A name becomes part of paths, Redis keys and metric labels.
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 _SETTINGS = ("token", "memory", "disk", "ttl", "regions")
@@ -35,9 +35,9 @@ def read_quotas(path: Path) -> list[Quota]:
     """No message quotes a token."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MOST_FILE_BYTES + 1)
-        if len(text) > _MOST_FILE_BYTES:
-            raise ValueError(f"it is over the limit of {format_size(_MOST_FILE_BYTES)}")
+            text = file.read(_MAX_FILE_BYTES + 1)
+        if len(text) > _MAX_FILE_BYTES:
+            raise ValueError(f"it is over the limit of {format_size(_MAX_FILE_BYTES)}")
         quotas = [_quota(*each) for each in _lowered(tomllib.loads(text)).items()]
         if not 1 <= len(quotas) <= MAX_TENANTS:
             raise ValueError(f"it must have from 1 to {MAX_TENANTS} tenants, not {len(quotas)}")
@@ -57,17 +57,17 @@ def read_quotas(path: Path) -> list[Quota]:
     return quotas
 
 
-def share_out(quotas: list[Quota], memory_bytes: int, disk_bytes: int) -> list[Quota]:
+def divide_capacity(quotas: list[Quota], memory_bytes: int, disk_bytes: int) -> list[Quota]:
     """With every size filled in. A shard without a disk gives none."""
-    memory = _shares([quota.memory_bytes for quota in quotas], memory_bytes, "--memory")
-    disk = _shares([each.disk_bytes if disk_bytes else 0 for each in quotas], disk_bytes, "--disk")
+    memory = _divide([quota.memory_bytes for quota in quotas], memory_bytes, "--memory")
+    disk = _divide([each.disk_bytes if disk_bytes else 0 for each in quotas], disk_bytes, "--disk")
     return [
         replace(quota, memory_bytes=of_memory, disk_bytes=of_disk)
         for quota, of_memory, of_disk in zip(quotas, memory, disk, strict=True)
     ]
 
 
-def _shares(wanted: list[int | None], total_bytes: int, flag: str) -> list[int]:
+def _divide(wanted: list[int | None], total_bytes: int, flag: str) -> list[int]:
     if (left_bytes := total_bytes - sum(filter(None, wanted))) < 0:
         raise ValueError(
             f"the tenants' quotas add up to {format_size(total_bytes - left_bytes)}, "

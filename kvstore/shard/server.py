@@ -31,7 +31,7 @@ Status = TypeVar("Status", pb.PoolStatus, pb.TierStatus)
 
 _STOP_GRACE_S = 0.5
 # Of --grace. The rest is for the lower tiers.
-_HAND_OFF_SHARE = 0.6
+_HAND_OFF_FRACTION = 0.6
 
 
 class Shard:
@@ -97,8 +97,8 @@ class Shard:
         tenants = [
             pb.TenantStatus(
                 name=each.quota.name,
-                pool=each.stack.status(),
-                tiers=each.stack.tier_statuses(),
+                pool=each.store.status(),
+                tiers=each.store.tier_statuses(),
             )
             for each in self._host.tenants
             if tenant in (None, each.quota.name)
@@ -127,7 +127,7 @@ class Shard:
 
     def stop(self) -> None:
         """Hands off while it still serves, then writes memory down. A stuck drive makes it wait."""
-        self._host.leave(self._settings.grace_s * _HAND_OFF_SHARE)
+        self._host.leave(self._settings.grace_s * _HAND_OFF_FRACTION)
         for tenant in self._host.tenants:
             tenant.mapping.stop_faulting()
         self._grpc.stop(_STOP_GRACE_S).wait()

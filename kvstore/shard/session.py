@@ -10,7 +10,7 @@ from kvstore.base.limits import MAX_GREETING_BYTES, MAX_REQUEST_BYTES
 from kvstore.keys import KEY_BYTES
 from kvstore.shard.host import Host
 from kvstore.shard.metrics import Metrics
-from kvstore.store.leases import Read, Reservation, SizeMismatchError
+from kvstore.store.leases import LeasedRead, Reservation, SizeMismatchError
 from kvstore.transport.contract import ShardEnd
 from kvstore.transport.ucx.shard_end import UcxAccess
 from kvstore.wire import packed
@@ -54,10 +54,12 @@ class Session:
                 case "probe":
                     operation = self._probe(request.probe)
                 case "report":
-                    self._channel.send(pb.Reply(reported=self._stack.replicas.hear(request.report)))
+                    self._channel.send(
+                        pb.Reply(reported=self._store.replicas.apply_report(request.report))
+                    )
                     operation = None
                 case "locate":
-                    located = self._stack.replicas.locate(request.locate)
+                    located = self._store.replicas.locate(request.locate)
                     self._channel.send(pb.Reply(located=located))
                     operation = None
                 case "heartbeat":
@@ -72,13 +74,13 @@ class Session:
     def close(self) -> None:
         if self._reservation:
             self._end.cut_off(self._channel)
-            self._pool.abort(self._reservation)
+            self._memory.abort(self._reservation)
 
     def _greet(self) -> None:
         request = self._channel.receive(pb.Request, MAX_GREETING_BYTES)
         if not (tenant := self._host.tenants.by_ticket(request.hello.ticket)):
             raise ProtocolError("the first frame must be a Hello with this shard's ticket: sign in")
-        self._tenant, self._stack, self._pool = tenant, tenant.stack, tenant.stack.pool
+        self._tenant, self._store, self._memory = tenant, tenant.store, tenant.store.memory
         if request.hello.ucx:
             self._end = self._ucx.end_for(tenant.arena)
         self._timers = self._metrics.timers(self._end.name)
@@ -90,9 +92,9 @@ class Session:
         packed.count_keys(keys)
         packed.count_keys(keys + other_keys)
         if request.were_read:
-            self._stack.touch(other_keys)
+            self._store.touch(other_keys)
         reply = pb.Reply()
-        reply.probed.present = self._stack.probe(keys, other_keys).tobytes()
+        reply.probed.present = self._store.probe(keys, other_keys).tobytes()
         self._channel.send(reply)
         return "lookup"
 
@@ -100,14 +102,14 @@ class Session:
         keys = request.keys
         key_count = packed.count_keys(keys)
         reply = pb.Reply()
-        reply.lookup.count = self._stack.lookup(keys)
+        reply.lookup.count = self._store.lookup(keys)
         self._channel.send(reply)
         return "lookup" if key_count else None
 
     def _get(self, request: pb.Lease) -> str:
         keys = request.keys
         sizes = packed.unpack_sizes(request.sizes, packed.count_keys(keys))
-        windows = self._stack.read(
+        windows = self._store.read(
             keys, sizes, request.lease_ms / 1000, request.patience_ms / 1000, request.reported
         )
         try:
@@ -120,14 +122,14 @@ class Session:
             self._channel.send(pb.Reply(leased=pb.Leased(mismatch=mismatch)))
         return "get"
 
-    def _deliver(self, read: Read) -> bool:
+    def _deliver(self, read: LeasedRead) -> bool:
         """Whether the read may go on."""
         delivered = False
         try:
             leased = pb.Leased(
                 count=len(read.lease.slots),
                 extents=packed.pack_extents(read.extents),
-                more=read.further_blocks > 0,
+                more=read.remaining_blocks > 0,
             )
             self._channel.deadline = Deadline.allowing(STALL_S, read.payload_bytes)
             self._channel.send(pb.Reply(leased=leased))
@@ -136,10 +138,10 @@ class Session:
                 self._await("release")
                 delivered = True
         finally:
-            stood = self._pool.release(read, delivered)
+            lease_valid = self._memory.release(read, delivered)
         if delivered:
-            self._channel.send(pb.Reply(released=pb.Released(stood=stood)))
-        return stood or not delivered
+            self._channel.send(pb.Reply(released=pb.Released(stood=lease_valid)))
+        return lease_valid or not delivered
 
     def _put(self, request: pb.Reserve) -> str:
         keys, parent = request.keys, request.parent
@@ -147,13 +149,13 @@ class Session:
         if len(parent) not in (0, KEY_BYTES):
             raise ProtocolError(f"the parent has {len(parent)} bytes, and a key has {KEY_BYTES}")
         labels = self._labels(request, len(sizes))
-        put = self._stack.reserve(
+        put = self._store.reserve(
             keys, sizes, parent, request.lease_ms / 1000, request.patience_ms / 1000
         )
         put.reservation.checkpoint = request.checkpoint
         if not (reservation := put.reservation).payload_bytes:
             reserved = pb.Reserved(
-                count=self._stack.commit(put, labels, request.kind), more=put.resumable
+                count=self._store.commit(put, labels, request.kind), more=put.resumable
             )
             self._channel.deadline = Deadline.allowing(STALL_S)
             self._channel.send(pb.Reply(reserved=reserved))
@@ -171,12 +173,12 @@ class Session:
         self._await("commit")
         self._reservation = None
         self._channel.send(
-            pb.Reply(committed=pb.Committed(count=self._stack.commit(put, labels, request.kind)))
+            pb.Reply(committed=pb.Committed(count=self._store.commit(put, labels, request.kind)))
         )
         return "put"
 
     def _labels(self, request: pb.Reserve, key_count: int) -> Labels:
-        new = np.full(key_count, self._stack.retention.label(request.model), np.uint64)
+        new = np.full(key_count, self._store.retention.label(request.model), np.uint64)
         if request.kind in (pb.NEW, pb.REPORTED):
             return new
         if len(request.labels) != new.nbytes:

@@ -13,17 +13,17 @@ from kvstore.base.limits import MIN_DRIVE_BYTES
 from kvstore.base.units import format_size
 from kvstore.eviction.lru import TailFirstLru
 from kvstore.eviction.placement import PlacementPolicy
-from kvstore.shard.quotas import Quota, share_out
+from kvstore.shard.quotas import Quota, divide_capacity
 from kvstore.shard.settings import Settings
 from kvstore.store.arena import MIN_ARENA_BYTES, create_arena
 from kvstore.store.backing.object_store import open_store
-from kvstore.store.backing.tier import BackingTier, Bounds
+from kvstore.store.backing.tier import BackingBounds, BackingTier
 from kvstore.store.disk.spec import DiskSpec
 from kvstore.store.disk.tier import DiskTier
 from kvstore.store.lower_tier import LowerTier
 from kvstore.store.tiered_store import TieredStore
 from kvstore.transport.contract import Arena
-from kvstore.transport.mapping import Mapping
+from kvstore.transport.mapping import ArenaMapping
 
 # An expired block is served for at most this share of its time to live more, within bounds.
 _SWEEPS_PER_TTL = 20
@@ -37,9 +37,9 @@ _log = logging.getLogger("kvstore.shard")
 @dataclass(frozen=True)
 class Tenant:
     quota: Quota
-    mapping: Mapping
+    mapping: ArenaMapping
     arena: Arena
-    stack: TieredStore
+    store: TieredStore
     ticket: bytes = field(default_factory=lambda: secrets.token_bytes(16), repr=False)
 
     @property
@@ -58,12 +58,12 @@ class TenantRegistry:
         served = [quota for quota in quotas if quota.allows(settings.region or "")]
         self._by_name = {
             quota.name: self._open(quota, retentions[quota.name])
-            for quota in share_out(served, settings.memory_bytes, self._disk_bytes)
+            for quota in divide_capacity(served, settings.memory_bytes, self._disk_bytes)
         }
-        self._name_leftovers()
+        self._warn_of_leftovers()
         for tenant in self:
             if ttl_s := tenant.quota.ttl_s:
-                threading.Thread(target=_expire, args=(tenant.stack, ttl_s), daemon=True).start()
+                threading.Thread(target=_expire, args=(tenant.store, ttl_s), daemon=True).start()
 
     def __iter__(self) -> Iterator[Tenant]:
         return iter(self._by_name.values())
@@ -81,25 +81,25 @@ class TenantRegistry:
         descriptor = create_arena(memory_bytes)
         tiers: list[LowerTier] = []
         if quota.disk_bytes:
-            share = quota.disk_bytes / self._disk_bytes
-            specs = [_part(spec, quota.name, share) for spec in settings.disks]
+            fraction = quota.disk_bytes / self._disk_bytes
+            specs = [_tenant_disk(spec, quota.name, fraction) for spec in settings.disks]
             budget = settings.disk_writes_per_day
-            tiers.append(DiskTier(specs, TailFirstLru(), budget, retention, share))
+            tiers.append(DiskTier(specs, TailFirstLru(), budget, retention, fraction))
         if settings.backing and quota.allows(settings.backing_region or ""):
             size_bytes = settings.backing_size
             size_bytes = size_bytes and max(size_bytes * memory_bytes // settings.memory_bytes, 1)
-            store = open_store(settings.backing, quota.name)
-            bounds = Bounds(size_bytes, settings.backing_age_s)
-            tiers.append(BackingTier(store, settings.backing, bounds, retention))
+            objects = open_store(settings.backing, quota.name)
+            bounds = BackingBounds(size_bytes, settings.backing_age_s)
+            tiers.append(BackingTier(objects, settings.backing, bounds, retention))
         elif settings.backing:
             _log.info("[%s] does without the backing store: see --backing-region", quota.name)
         clustered = bool(settings.redis)
         policy = TailFirstLru() if settings.policy == "lru" else PlacementPolicy(clustered)
-        mapping = Mapping(descriptor, owner=True)
-        stack = TieredStore(mapping.view, policy, tiers, retention, clustered)
-        return Tenant(quota, mapping, Arena(descriptor, mapping.view), stack)
+        mapping = ArenaMapping(descriptor, owner=True)
+        store = TieredStore(mapping.view, policy, tiers, retention, clustered)
+        return Tenant(quota, mapping, Arena(descriptor, mapping.view), store)
 
-    def _name_leftovers(self) -> None:
+    def _warn_of_leftovers(self) -> None:
         """They are not ours to delete: a tenant may be missing from the file by mistake."""
         for folder, _ in self._settings.disks:
             idle = [
@@ -113,21 +113,21 @@ class TenantRegistry:
                 _log.warning("%s has %s, of no tenant that is served", folder, " ".join(idle))
 
 
-def _part(spec: DiskSpec, tenant: str, share: float) -> DiskSpec:
+def _tenant_disk(spec: DiskSpec, tenant: str, fraction: float) -> DiskSpec:
     if not tenant:
         return spec
-    if (size_bytes := int(spec.capacity_bytes * share)) < MIN_DRIVE_BYTES:
+    if (size_bytes := int(spec.capacity_bytes * fraction)) < MIN_DRIVE_BYTES:
         raise ValueError(
             f"[{tenant}] gets {format_size(size_bytes)} of {spec.folder}, under the minimum of "
             f"{format_size(MIN_DRIVE_BYTES)}: give it more, or disk = 0"
         )
     return DiskSpec(
-        spec.folder / (_FOLDER_PREFIX + tenant), size_bytes - int(_SHARED_BYTES * share)
+        spec.folder / (_FOLDER_PREFIX + tenant), size_bytes - int(_SHARED_BYTES * fraction)
     )
 
 
-def _expire(stack: TieredStore, ttl_s: float) -> None:
+def _expire(store: TieredStore, ttl_s: float) -> None:
     least_s, most_s = _SWEEP_BOUNDS_S
     while True:
         time.sleep(min(max(ttl_s / _SWEEPS_PER_TTL, least_s), most_s))
-        stack.sweep(purged=False)
+        store.sweep(purged=False)

@@ -4,7 +4,7 @@ import threading
 
 from kvstore.store.hot_blocks import HotBlockTracker
 
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 
 
 class KeyLog:
@@ -14,21 +14,21 @@ class KeyLog:
 
     def add(self, keys: bytes) -> None:
         with self._lock:
-            if len(self._keys) <= _MOST_BYTES:
+            if len(self._keys) <= _MAX_BYTES:
                 self._keys += keys
 
     def take(self) -> tuple[bytes, bool]:
         """The keys since the last call, and whether those are all."""
         with self._lock:
             keys, self._keys = self._keys, bytearray()
-        return bytes(keys), len(keys) <= _MOST_BYTES
+        return bytes(keys), len(keys) <= _MAX_BYTES
 
 
-class Activity:
+class ActivityLog:
     def __init__(self) -> None:
         self.stored, self.read = KeyLog(), KeyLog()
-        self.heat = HotBlockTracker()
+        self.hot_blocks = HotBlockTracker()
 
     def note_read(self, keys: bytes) -> None:
         self.read.add(keys)
-        self.heat.note_read(keys)
+        self.hot_blocks.note_read(keys)

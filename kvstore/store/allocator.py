@@ -17,7 +17,7 @@ ALIGNMENT_BYTES = 64
 _PIECES_PER_BLOCK = 16
 _AMPLE_PIECE_BYTES = 64 << 10
 # But slivers between blocks that stay would lie idle for good, so past this share a page will do.
-_IDLE_SHARE = 1 / 12
+_IDLE_FRACTION = 1 / 12
 _PAGE_BYTES = 4096
 _IN_PIECES = -1
 
@@ -38,7 +38,7 @@ class ArenaAllocator:
         self._offset_by_slot: Numbers = np.zeros(1, np.int64)
         self._pieces_by_slot: dict[int, bytes] = {}
 
-    def place(self, slots: Numbers, size_bytes: int) -> int:
+    def allocate(self, slots: Numbers, size_bytes: int) -> int:
         """Gives room to as many leading slots as fit, and says how many."""
         if (highest := slots.max()) >= len(self.size_by_slot):
             self.size_by_slot = np.resize(self.size_by_slot, 2 * highest)
@@ -53,12 +53,12 @@ class ArenaAllocator:
             self._pieces_by_slot[int(slots[len(offsets)])] = flat.tobytes()
             offsets.append(_IN_PIECES)
 
-        placed = slots[: len(offsets)]
-        self._offset_by_slot[placed] = offsets
-        self.size_by_slot[placed] = size_bytes
-        self.room_by_slot[placed] = room_bytes
-        self.used_bytes += len(placed) * room_bytes
-        return len(placed)
+        allocated = slots[: len(offsets)]
+        self._offset_by_slot[allocated] = offsets
+        self.size_by_slot[allocated] = size_bytes
+        self.room_by_slot[allocated] = room_bytes
+        self.used_bytes += len(allocated) * room_bytes
+        return len(allocated)
 
     def extents(self, slots: Numbers) -> Extents:
         """The payload of the slots in order."""
@@ -76,7 +76,7 @@ class ArenaAllocator:
     def _take_pieces(self, room_bytes: int) -> list[tuple[int, int]]:
         smallest_bytes = min(room_bytes // _PIECES_PER_BLOCK, _AMPLE_PIECE_BYTES)
         pieces = self.space.take_pieces(room_bytes, smallest_bytes)
-        if not pieces and self.space.free_bytes > _IDLE_SHARE * self.capacity_bytes:
+        if not pieces and self.space.free_bytes > _IDLE_FRACTION * self.capacity_bytes:
             return self.space.take_pieces(room_bytes, min(smallest_bytes, _PAGE_BYTES))
         return pieces
 

@@ -12,16 +12,16 @@ from kvstore.store.views import Views
 _LEASE_S = 10.0
 
 
-def collect(
-    pool: MemoryTier, arena: memoryview, tiers: Sequence[LowerTier], headers: Headers
+def copy_blocks(
+    memory: MemoryTier, arena: memoryview, tiers: Sequence[LowerTier], headers: Headers
 ) -> tuple[Headers, list[Views]]:
     """Those that are in memory or in one of `tiers`, with their sizes and labels filled in."""
     headers = headers.copy()
     sizes = headers["size"]
-    read = pool.borrow(headers, _LEASE_S)
+    read = memory.lease_for_copy(headers, _LEASE_S)
     v.gather(v.at(arena, read.extents), copy := v.page_buffer(read.payload_bytes))
-    sizes *= pool.stands(read.lease)
-    pool.end(read.lease)
+    sizes *= memory.is_valid(read.lease)
+    memory.end_lease(read.lease)
     copies = v.split([copy], sizes[sizes != 0].tolist())
     by_position = dict(zip(sizes.nonzero()[0].tolist(), copies, strict=True))
 

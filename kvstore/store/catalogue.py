@@ -14,7 +14,7 @@ _NEVER = -(1 << 62)
 
 
 @dataclass(frozen=True)
-class Run:
+class RecordRun:
     """Blocks that one read fetches."""
 
     segment: Segment
@@ -48,18 +48,18 @@ class Catalogue:
             numbers = self._segment_by_slot[self._index.find(keys)]
             return self._begun_at_by_segment[numbers] <= time_us
 
-    def locate(self, keys: bytes, most_bytes: int) -> Run | None:
+    def locate(self, keys: bytes, max_bytes: int) -> RecordRun | None:
         """The first block, and as many of the next as follow it in its segment and fit."""
         with self._lock:
             slots = self._index.find(keys)
             if not (number := int(self._segment_by_slot[slots[0]])):
                 return None
             sizes = self._header_by_slot["size"][slots]
-            apart = (self._segment_by_slot[slots] != number) | (sizes.cumsum() > most_bytes)
+            apart = (self._segment_by_slot[slots] != number) | (sizes.cumsum() > max_bytes)
             headers = self._header_by_slot[slots[: max(np.append(apart, True).argmax(), 1)]]
             count = run_length(headers)
             used_at = self._used_at_by_slot[slots[:count]]
-            return Run(self._segments[number], headers[:count], used_at)
+            return RecordRun(self._segments[number], headers[:count], used_at)
 
     def use(self, keys: bytes, now: int) -> None:
         """A client read these blocks, from whichever tier."""
@@ -75,7 +75,7 @@ class Catalogue:
                 self._enter(segment)
             for model, label in zip(models.tolist(), labels[firsts].tolist(), strict=True):
                 segment.oldest_labels[model] = min(segment.oldest_labels.get(model, label), label)
-            segment.doomed |= self._holds_purged(segment)
+            segment.condemned |= self._holds_purged(segment)
 
     def add(self, segment: Segment, headers: Headers, replace: bool = True) -> None:
         with self._lock:
@@ -84,7 +84,7 @@ class Catalogue:
             self.announce(segment, headers)
             if (dead := self._retention.is_dead(headers["label"])).any():
                 headers = headers[~dead]
-                segment.doomed |= not (len(headers) or segment.slots)
+                segment.condemned |= not (len(headers) or segment.slots)
             slots, rows = np.unique(self._slots_for(headers["key"].tobytes()), return_index=True)
             if not replace:
                 new = self._segment_by_slot[slots] == 0
@@ -95,7 +95,7 @@ class Catalogue:
             self._count(slots, +1)
             segment.slots.append(slots.astype(np.int32))
 
-    def lose(self, segment: Segment, headers: Headers) -> int:
+    def drop_damaged(self, segment: Segment, headers: Headers) -> int:
         """Forgets damaged records, and says how many of them were still in use."""
         with self._lock:
             slots = self._index.find(headers["key"].tobytes())
@@ -123,19 +123,19 @@ class Catalogue:
         with self._lock:
             slots = self._segment_by_slot.nonzero()[0]
             dead = self._retention.is_dead(self._header_by_slot["label"][slots])
-            count, doomed = self._clear(slots[dead])
+            count, condemned = self._clear(slots[dead])
             for segment in self._segments.values() if purged else ():
-                if not segment.doomed and self._holds_purged(segment):
-                    segment.doomed = True
-                    doomed.append(segment)
-            return count, doomed
+                if not segment.condemned and self._holds_purged(segment):
+                    segment.condemned = True
+                    condemned.append(segment)
+            return count, condemned
 
     def _clear(self, slots: Numbers) -> tuple[int, list[Segment]]:
         touched = [self._segments[n] for n in np.unique(self._segment_by_slot[slots]).tolist()]
         count = self._remove(slots)
         emptied = [segment for segment in touched if not len(self._slots_of(segment))]
         for segment in emptied:
-            segment.doomed = True
+            segment.condemned = True
         return count, emptied
 
     def _holds_purged(self, segment: Segment) -> bool:
@@ -175,10 +175,10 @@ class Catalogue:
     def _remove(self, slots: Numbers) -> int:
         self._count(slots, -1)
         self._segment_by_slot[slots] = self._header_by_slot["size"][slots] = 0
-        self._let_go(slots)
+        self._release_slots(slots)
         return len(slots)
 
-    def _let_go(self, slots: Numbers) -> None:
+    def _release_slots(self, slots: Numbers) -> None:
         self._index.remove(slots)
         self._index.recycle(slots)
 

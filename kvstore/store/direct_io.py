@@ -12,18 +12,18 @@ from kvstore.store.views import PAGE_BYTES, Views
 
 _BOUNCE_BYTES = 1 << 20
 _VIEWS_PER_CALL = 1024  # IOV_MAX
-_MOST_BYTES_PER_CALL = (1 << 31) - PAGE_BYTES
+_MAX_BYTES_PER_CALL = (1 << 31) - PAGE_BYTES
 
 
-class _Bounce(threading.local):
+class _BounceBuffer(threading.local):
     def __init__(self) -> None:
         self.buffer = v.page_buffer(_BOUNCE_BYTES + PAGE_BYTES)
 
 
-_bounce = _Bounce()
+_bounce = _BounceBuffer()
 
 
-class File:
+class DirectFile:
     """Whole pages move straight between the drive and the caller's memory. Others are copied."""
 
     def __init__(self, path: Path, flags: int = os.O_RDONLY, mode: int = 0o600) -> None:
@@ -95,6 +95,6 @@ class File:
             raise OSError(errno.ENOSPC, "a write was cut short")
 
     def _moves_in_place(self, offset: int, views: Views) -> bool:
-        if len(views) > _VIEWS_PER_CALL or v.length(views) > _MOST_BYTES_PER_CALL:
+        if len(views) > _VIEWS_PER_CALL or v.length(views) > _MAX_BYTES_PER_CALL:
             return False
         return not self.direct or (not offset % PAGE_BYTES and all(map(v.is_whole_pages, views)))

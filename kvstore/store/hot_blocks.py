@@ -7,10 +7,10 @@ from kvstore.wire.packed import split_keys
 
 # A block is hot if it alone would be this share of one shard's reads. It then gets copies until
 # it is half of that on each. So a shard holds about sixteen such copies, in a cluster of any size.
-_HOT_SHARE = 1 / 8
+_HOT_FRACTION = 1 / 8
 _WINDOW_READS = 1024
-_TELLING_READS = 32
-_MOST_HOT_BLOCKS = 64
+_SAMPLE_READS = 32
+_MAX_HOT_BLOCKS = 64
 COOL_AFTER_S = 60.0
 
 
@@ -20,7 +20,7 @@ class HotBlockTracker:
         self._reads = 0
         self._since_by_key: dict[bytes, tuple[int, int]] = {}  # its reads, and all reads before
         self._wanted: dict[bytes, int] = {}
-        self._spread_at: dict[bytes, float] = {}
+        self._copied_at: dict[bytes, float] = {}
         # How many shards have each hot block. Replaced, never changed.
         self.copies: dict[bytes, int] = {}
 
@@ -30,15 +30,15 @@ class HotBlockTracker:
             listed = split_keys(keys)
             self._reads += len(listed)
             # Shared blocks are at the head of a prompt, and this bounds the work.
-            for key in listed[: _WINDOW_READS // _TELLING_READS]:
+            for key in listed[: _WINDOW_READS // _SAMPLE_READS]:
                 reads, since = counts.get(key, (0, before))
-                if reads + 1 < _TELLING_READS:
+                if reads + 1 < _SAMPLE_READS:
                     counts[key] = reads + 1, since
                     continue
                 del counts[key]
-                share = _TELLING_READS / (self._reads - since) * self.copies.get(key, 1)
-                if share > _HOT_SHARE and len(self._wanted) < _MOST_HOT_BLOCKS:
-                    self._wanted[key] = math.ceil(2 * share / _HOT_SHARE)
+                fraction = _SAMPLE_READS / (self._reads - since) * self.copies.get(key, 1)
+                if fraction > _HOT_FRACTION and len(self._wanted) < _MAX_HOT_BLOCKS:
+                    self._wanted[key] = math.ceil(2 * fraction / _HOT_FRACTION)
             if self._reads >= _WINDOW_READS:
                 self._reads = 0
                 counts.clear()
@@ -49,8 +49,8 @@ class HotBlockTracker:
             wanted, self._wanted = self._wanted, {}
             return wanted
 
-    def note_spread(self, copies: dict[bytes, int], now: float) -> None:
-        self._spread_at |= dict.fromkeys(copies, now)
-        newest = sorted(self._spread_at.items(), key=lambda item: -item[1])[:_MOST_HOT_BLOCKS]
-        self._spread_at = {key: at for key, at in newest if now - at < COOL_AFTER_S}
-        self.copies = {key: (self.copies | copies)[key] for key in self._spread_at}
+    def note_copied(self, copies: dict[bytes, int], now: float) -> None:
+        self._copied_at |= dict.fromkeys(copies, now)
+        newest = sorted(self._copied_at.items(), key=lambda item: -item[1])[:_MAX_HOT_BLOCKS]
+        self._copied_at = {key: at for key, at in newest if now - at < COOL_AFTER_S}
+        self.copies = {key: (self.copies | copies)[key] for key in self._copied_at}

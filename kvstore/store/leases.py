@@ -15,11 +15,11 @@ class SizeMismatchError(ValueError):
         self.stored_bytes = stored_bytes
 
 
-class Purpose(Flag):
+class LeasePurpose(Flag):
     """Why the shard itself holds a lease. Such a lease can give way, and a client's cannot."""
 
     CLIENT = 0
-    READ_AHEAD = auto()
+    PREFETCH = auto()
     WRITE_BEHIND = auto()
 
 
@@ -29,16 +29,16 @@ class Lease:
 
     slots: list[int]
     ends_at: float
-    purpose: Purpose = Purpose.CLIENT
+    purpose: LeasePurpose = LeasePurpose.CLIENT
 
 
 @dataclass(eq=False, slots=True)
-class Read:
+class LeasedRead:
     lease: Lease
     extents: Extents
     payload_bytes: int
     # How many of the next blocks are stored too, the first of them below memory.
-    further_blocks: int = 0
+    remaining_blocks: int = 0
 
 
 @dataclass(eq=False, slots=True)

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from kvstore.base.arrays import Flags
-from kvstore.store.catalogue import Catalogue, Run
+from kvstore.store.catalogue import Catalogue, RecordRun
 from kvstore.store.segment import Headers
 from kvstore.store.views import Views
 from kvstore.wire import shard_pb2 as pb
@@ -70,7 +70,7 @@ class LowerTier(Protocol):
     ) -> WriteOutcome:
         """Once `intact` says no, the memory of `blocks` may have been reused."""
 
-    def read(self, run: Run, blocks: list[Views]) -> Flags:
+    def read(self, run: RecordRun, blocks: list[Views]) -> Flags:
         """Which blocks came whole. After a failure, asking again leads to another outcome."""
 
     def sweep(self, purged: bool) -> int:

@@ -15,7 +15,7 @@ from kvstore.base.labels import ANY_MODEL, Labels, Retention
 from kvstore.base.limits import MAX_BLOCKS, MAX_LEASE_S
 from kvstore.eviction.policy import Arrival, Cause, Policy, Use, has_room
 from kvstore.store.allocator import ArenaAllocator, aligned
-from kvstore.store.leases import Lease, Purpose, Read, Reservation, SizeMismatchError
+from kvstore.store.leases import Lease, LeasedRead, LeasePurpose, Reservation, SizeMismatchError
 from kvstore.store.segment import Headers
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.packed import leading
@@ -47,7 +47,7 @@ class MemoryTier:
         self._max_blocks = max_blocks
         self._lock = threading.Lock()
         self._index = KeyIndex()
-        self._layout = ArenaAllocator(capacity_bytes)
+        self._allocator = ArenaAllocator(capacity_bytes)
         self._leases: set[Lease] = set()
         self._reservations: set[Reservation] = set()
         self._payload_bytes = 0
@@ -56,16 +56,16 @@ class MemoryTier:
 
     @property
     def capacity_bytes(self) -> int:
-        return self._layout.capacity_bytes
+        return self._allocator.capacity_bytes
 
     @property
     def free_bytes(self) -> int:
-        return self._layout.space.free_bytes
+        return self._allocator.space.free_bytes
 
     def lookup(self, keys: bytes) -> int:
-        return self.look_through(keys)[1]
+        return self.lookup_tiers(keys)[1]
 
-    def look_through(self, keys: bytes) -> tuple[int, int]:
+    def lookup_tiers(self, keys: bytes) -> tuple[int, int]:
         """How many leading blocks are in memory, and how many are in any tier."""
         with self._lock:
             slots = self._index.find(keys)
@@ -92,12 +92,12 @@ class MemoryTier:
         lease_s: float,
         resumed: bool = False,
         reported: bool = False,
-    ) -> Read:
+    ) -> LeasedRead:
         """Of the leading blocks in memory. A resumed read has had its misses counted."""
         with self._lock:
             found = self._index.find(keys)
             slots = found[: leading(found)]
-            stored_sizes = self._layout.size_by_slot[slots]
+            stored_sizes = self._allocator.size_by_slot[slots]
             payload_bytes = int(stored_sizes.sum())
             if self._sizes_below and len(slots) < len(found) and not resumed:
                 stored_sizes = self._stored_sizes(keys, found)
@@ -108,20 +108,20 @@ class MemoryTier:
                 self._counts["get_miss_blocks"] += len(sizes) - len(stored_sizes)
             lease = self._start_lease(slots, lease_s)
             note = self._policy.touch if reported else self._policy.read
-            note(self._warm(slots) if self._sizes_below else lease.slots)
-            extents = self._layout.extents(slots)
-            return Read(lease, extents, payload_bytes, len(stored_sizes) - len(slots))
+            note(self._not_cold(slots) if self._sizes_below else lease.slots)
+            extents = self._allocator.extents(slots)
+            return LeasedRead(lease, extents, payload_bytes, len(stored_sizes) - len(slots))
 
-    def release(self, read: Read, delivered: bool = True) -> bool:
+    def release(self, read: LeasedRead, delivered: bool = True) -> bool:
         """Whether the lease still stood, so that what was copied under it is right."""
         with self._lock:
-            stood = self._end_lease(read.lease)
-            if stood and delivered:
+            lease_valid = self._end_lease(read.lease)
+            if lease_valid and delivered:
                 self._counts["get_hit_blocks"] += len(read.lease.slots)
                 self._counts["read_bytes"] += read.payload_bytes
             else:
                 self._counts["get_miss_blocks"] += len(read.lease.slots)
-            return stood
+            return lease_valid
 
     def reserve(self, keys: bytes, sizes: Numbers, parent: bytes, lease_s: float) -> Reservation:
         with self._lock:
@@ -132,15 +132,15 @@ class MemoryTier:
             # A chain's tail must not push out its own head, in memory or on its way down.
             kept = np.concatenate((self._index.find(parent), found))
             lease = self._start_lease(kept[kept != 0], lease_s)
-            giving_way = Purpose.READ_AHEAD | (Purpose.CLIENT if parent else Purpose.WRITE_BEHIND)
+            revocable = LeasePurpose.PREFETCH | (
+                LeasePurpose.CLIENT if parent else LeasePurpose.WRITE_BEHIND
+            )
 
             # Evict nothing for blocks that would not fit even then.
-            room_bytes = self._layout.capacity_bytes - self._reserved_bytes
-            in_memory = np.where(found, self._layout.size_by_slot[found], sizes * absent)
+            room_bytes = self._allocator.capacity_bytes - self._reserved_bytes
+            in_memory = np.where(found, self._allocator.size_by_slot[found], sizes * absent)
             positions = missing[in_memory.cumsum()[missing] <= room_bytes]
-            slots = self._allocate(
-                np.frombuffer(keys, KEY)[positions], sizes[positions], giving_way
-            )
+            slots = self._allocate(np.frombuffer(keys, KEY)[positions], sizes[positions], revocable)
             self._counts["duplicate_blocks"] += len(found) - len(missing)
             return self._start_reservation(keys, parent, lease, missing, slots)
 
@@ -177,7 +177,7 @@ class MemoryTier:
             else:
                 self._policy.touch(chain[chain != 0].tolist())
 
-            self._counts["written_bytes"] += int(self._layout.size_by_slot[new].sum())
+            self._counts["written_bytes"] += int(self._allocator.size_by_slot[new].sum())
             self._counts["stored_blocks"] += len(new)
             self._counts["duplicate_blocks"] += len(won) - len(new)
             self._counts["dropped_blocks"] += 0 if resumable else len(reservation.left_out)
@@ -200,7 +200,7 @@ class MemoryTier:
     def sizes(self, keys: bytes) -> Numbers:
         """0 for a block that is not in memory."""
         with self._lock:
-            return self._layout.size_by_slot[self._index.find(keys)]
+            return self._allocator.size_by_slot[self._index.find(keys)]
 
     def ranked(self) -> bytes:
         """Every key in memory, the most valuable first."""
@@ -239,49 +239,47 @@ class MemoryTier:
             return len(dead)
 
     def begin_promotion(
-        self, keys: bytes, sizes: Numbers, giving_way: Purpose
+        self, keys: bytes, sizes: Numbers, revocable: LeasePurpose
     ) -> Reservation | None:
         """Room for leading blocks that are to come from below."""
         with self._lock:
             self._expire_leases()
-            room_bytes = self._layout.capacity_bytes - self._reserved_bytes
+            room_bytes = self._allocator.capacity_bytes - self._reserved_bytes
             positions = (sizes.cumsum() <= room_bytes).nonzero()[0]
-            slots = self._allocate(
-                np.frombuffer(keys, KEY)[positions], sizes[positions], giving_way
-            )
+            slots = self._allocate(np.frombuffer(keys, KEY)[positions], sizes[positions], revocable)
             if not len(slots):
                 return None
             lease = Lease([], 0)
             return self._start_reservation(keys, b"", lease, positions[: len(slots)], slots)
 
     def finish_promotion(
-        self, reservation: Reservation, whole: Flags, cold: Flags, lease_s: float
+        self, reservation: Reservation, intact: Flags, cold: Flags, lease_s: float
     ) -> Lease:
         """Publishes the staged blocks that came whole, and keeps them for their reader."""
         with self._lock:
             self._end_reservation(reservation)
-            won = self._publish(reservation, whole)
+            won = self._publish(reservation, intact)
             new = reservation.slots[won]
             self._cold_by_slot[new] = cold[won]
             arrival = Arrival(self._index.keys_of(new), Cause.MOVED)
             self._policy.admit(new.tolist(), [0] * len(new), arrival)
-            return self._start_lease(new, lease_s, Purpose.READ_AHEAD)
+            return self._start_lease(new, lease_s, LeasePurpose.PREFETCH)
 
-    def borrow(self, headers: Headers, lease_s: float) -> Read:
+    def lease_for_copy(self, headers: Headers, lease_s: float) -> LeasedRead:
         """Those blocks that are in memory, to be copied. All get their label, and size or 0."""
         with self._lock:
             found = self._index.find(headers["key"].tobytes())
             slots = found[found != 0]
-            headers["size"] = self._layout.size_by_slot[found]
+            headers["size"] = self._allocator.size_by_slot[found]
             headers["label"] = self._label_by_slot[found]
-            lease = self._start_lease(slots, lease_s, Purpose.WRITE_BEHIND)
-            return Read(lease, self._layout.extents(slots), int(headers["size"].sum()))
+            lease = self._start_lease(slots, lease_s, LeasePurpose.WRITE_BEHIND)
+            return LeasedRead(lease, self._allocator.extents(slots), int(headers["size"].sum()))
 
-    def stands(self, lease: Lease) -> bool:
+    def is_valid(self, lease: Lease) -> bool:
         with self._lock:
             return lease in self._leases
 
-    def end(self, lease: Lease) -> None:
+    def end_lease(self, lease: Lease) -> None:
         """For the leases of `land` and `borrow`."""
         with self._lock:
             self._end_lease(lease)
@@ -296,9 +294,9 @@ class MemoryTier:
         with self._lock:
             self._expire_leases()
             return pb.PoolStatus(
-                capacity_bytes=self._layout.capacity_bytes,
-                free_bytes=self._layout.space.free_bytes,
-                used_bytes=self._layout.used_bytes,
+                capacity_bytes=self._allocator.capacity_bytes,
+                free_bytes=self._allocator.space.free_bytes,
+                used_bytes=self._allocator.used_bytes,
                 payload_bytes=self._payload_bytes,
                 reserved_bytes=self._reserved_bytes,
                 blocks=self._index.published,
@@ -310,20 +308,22 @@ class MemoryTier:
     def check(self) -> None:
         """Asserts the invariants, in time that grows with the number of blocks."""
         with self._lock:
-            layout, stored = self._layout, self._index.published_slots()
+            allocator, stored = self._allocator, self._index.published_slots()
             live = np.concatenate([stored, *(each.slots for each in self._reservations)])
             assert len(set(live.tolist())) == len(live) == self._index.claimed <= self._max_blocks
             assert len(stored) == self._index.published
-            assert layout.size_by_slot[stored].sum() == self._payload_bytes
-            assert layout.size_by_slot[live].sum() == self._payload_bytes + self._reserved_bytes
-            assert layout.space.free_bytes + layout.used_bytes == layout.capacity_bytes
+            assert allocator.size_by_slot[stored].sum() == self._payload_bytes
+            assert allocator.size_by_slot[live].sum() == self._payload_bytes + self._reserved_bytes
+            assert allocator.space.free_bytes + allocator.used_bytes == allocator.capacity_bytes
             assert {slot for each in self._leases for slot in each.slots} <= set(stored.tolist())
-            used = [(offset, aligned(length)) for offset, length in layout.extents(live).tolist()]
+            used = [
+                (offset, aligned(length)) for offset, length in allocator.extents(live).tolist()
+            ]
             end = 0
-            for offset, length in sorted(used + layout.space.holes()):
+            for offset, length in sorted(used + allocator.space.holes()):
                 assert offset == end, "blocks and holes must tile the arena"
                 end += length
-            assert end == layout.capacity_bytes
+            assert end == allocator.capacity_bytes
 
     def _has_room(self) -> bool:
         return has_room(self.free_bytes, self.capacity_bytes)
@@ -331,23 +331,23 @@ class MemoryTier:
     def _stored_sizes(self, keys: bytes, slots: Numbers) -> Numbers:
         """In whichever tier, or 0."""
         below = self._sizes_below(keys) if self._sizes_below and not slots.all() else 0
-        return np.where(slots, self._layout.size_by_slot[slots], below)
+        return np.where(slots, self._allocator.size_by_slot[slots], below)
 
-    def _warm(self, slots: Numbers) -> list[int]:
+    def _not_cold(self, slots: Numbers) -> list[int]:
         warm: list[int] = slots[~self._cold_by_slot[slots]].tolist()
         self._cold_by_slot[slots] = False
         return warm
 
-    def _publish(self, reservation: Reservation, whole: Flags) -> Flags:
+    def _publish(self, reservation: Reservation, intact: Flags) -> Flags:
         """Which of its slots won their key. The others are freed."""
-        slots, labels, won = reservation.slots, reservation.labels, whole.copy()
+        slots, labels, won = reservation.slots, reservation.labels, intact.copy()
         if labels is None:
             labels = np.full(len(slots), self._retention.label(ANY_MODEL), np.uint64)
         won &= ~self._retention.is_dead(labels)
         won[won] = self._index.publish(slots[won])
         if not won.all():
             self._free(slots[~won])
-        self._payload_bytes += int(self._layout.size_by_slot[slots[won]].sum())
+        self._payload_bytes += int(self._allocator.size_by_slot[slots[won]].sum())
         highest = int(slots.max(initial=0))
         self._label_by_slot = widened(self._label_by_slot, highest)
         self._cold_by_slot = widened(self._cold_by_slot, highest)
@@ -366,7 +366,7 @@ class MemoryTier:
         self._unpublish(slots)
 
     def _unpublish(self, slots: Numbers) -> None:
-        self._payload_bytes -= int(self._layout.size_by_slot[slots].sum())
+        self._payload_bytes -= int(self._allocator.size_by_slot[slots].sum())
         self._index.remove(slots)
         self._free(slots)
 
@@ -375,8 +375,8 @@ class MemoryTier:
     ) -> Reservation:
         positions, left_out = wanted[: len(slots)], wanted[len(slots) :]
         extents, size_bytes = (
-            self._layout.extents(slots),
-            int(self._layout.size_by_slot[slots].sum()),
+            self._allocator.extents(slots),
+            int(self._allocator.size_by_slot[slots].sum()),
         )
         reservation = Reservation(
             keys, parent, lease, positions, slots, extents, size_bytes, left_out
@@ -386,7 +386,7 @@ class MemoryTier:
         return reservation
 
     def _start_lease(
-        self, slots: Numbers, lease_s: float, purpose: Purpose = Purpose.CLIENT
+        self, slots: Numbers, lease_s: float, purpose: LeasePurpose = LeasePurpose.CLIENT
     ) -> Lease:
         lease = Lease(slots.tolist(), self._clock() + min(lease_s, MAX_LEASE_S), purpose)
         self._policy.pin(lease.slots)
@@ -411,22 +411,22 @@ class MemoryTier:
         self._reserved_bytes -= reservation.payload_bytes
         self._end_lease(reservation.lease)
 
-    def _allocate(self, keys: np.ndarray, sizes: Numbers, giving_way: Purpose) -> Numbers:
+    def _allocate(self, keys: np.ndarray, sizes: Numbers, revocable: LeasePurpose) -> Numbers:
         """Slots with room, for as many leading keys as eviction can make room for."""
         slots = self._allocate_unleased(keys, sizes)
         if len(slots) == len(keys):
             return slots
-        yielding = {
+        revoked = {
             lease: self._index.keys_of(np.array(lease.slots, np.int64))
             for lease in self._leases
-            if lease.purpose & giving_way
+            if lease.purpose & revocable
         }
-        if not yielding:
+        if not revoked:
             return slots
-        for lease in yielding:
+        for lease in revoked:
             self._end_lease(lease)
         more = self._allocate_unleased(keys[len(slots) :], sizes[len(slots) :])
-        for lease, leased_keys in yielding.items():
+        for lease, leased_keys in revoked.items():
             if self._index.find(leased_keys).all():  # it lost nothing, so it stands again
                 self._policy.pin(lease.slots)
                 self._leases.add(lease)
@@ -434,35 +434,37 @@ class MemoryTier:
 
     def _allocate_unleased(self, keys: np.ndarray, sizes: Numbers) -> Numbers:
         if (excess := self._index.claimed + len(keys) - self._max_blocks) > 0:
-            self._evict(most_blocks=excess)
-        self._evict(int(aligned(sizes).sum()) - self._layout.space.free_bytes)
+            self._evict(max_blocks=excess)
+        self._evict(int(aligned(sizes).sum()) - self._allocator.space.free_bytes)
         slots = self._index.claim(keys[: self._max_blocks - self._index.claimed])
 
-        placed = 0
+        allocated = 0
         for size_bytes, run in groupby(sizes[: len(slots)].tolist()):
-            end = placed + len(list(run))
-            placed += self._place(slots[placed:end], size_bytes)
-            if placed < end:
+            end = allocated + len(list(run))
+            allocated += self._allocate_run(slots[allocated:end], size_bytes)
+            if allocated < end:
                 break
-        self._index.recycle(slots[placed:])
-        return slots[:placed]
+        self._index.recycle(slots[allocated:])
+        return slots[:allocated]
 
-    def _place(self, slots: Numbers, size_bytes: int) -> int:
-        placed = evicted_bytes = 0
-        while (placed := placed + self._layout.place(slots[placed:], size_bytes)) < len(slots):
+    def _allocate_run(self, slots: Numbers, size_bytes: int) -> int:
+        allocated = evicted_bytes = 0
+        while (
+            allocated := allocated + self._allocator.allocate(slots[allocated:], size_bytes)
+        ) < len(slots):
             # What is free is in slivers. Growing steps keep the number of tries small.
             if not (freed_bytes := self._evict(max(evicted_bytes // 8, 1))):
                 break
             evicted_bytes += freed_bytes
-        return placed
+        return allocated
 
-    def _evict(self, wanted_bytes: float = math.inf, most_blocks: int = MAX_BLOCKS) -> int:
+    def _evict(self, wanted_bytes: float = math.inf, max_blocks: int = MAX_BLOCKS) -> int:
         if wanted_bytes <= 0:
             return 0
-        room_by_slot = self._layout.room_by_slot.data
+        room_by_slot = self._allocator.room_by_slot.data
         victims = []
         freed_bytes = 0
-        for slot in islice(self._policy.victims(), most_blocks):
+        for slot in islice(self._policy.victims(), max_blocks):
             victims.append(slot)
             freed_bytes += room_by_slot[slot]
             if freed_bytes >= wanted_bytes:
@@ -472,5 +474,5 @@ class MemoryTier:
         return freed_bytes
 
     def _free(self, slots: Numbers) -> None:
-        self._layout.free(slots)
+        self._allocator.free(slots)
         self._index.recycle(slots)

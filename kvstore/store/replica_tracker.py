@@ -29,9 +29,9 @@ _KEYS_PER_STEP = 4096
 
 
 @dataclass(slots=True)
-class _Run:
+class _ReplicaState:
     profile: pb.Profile
-    heard_at: float
+    reported_at: float
     ends_at: float
     held: set[bytes] = field(default_factory=set)
 
@@ -39,25 +39,25 @@ class _Run:
 class ReplicaTracker:
     def __init__(
         self,
-        pool: MemoryTier,
+        memory: MemoryTier,
         wanted: Callable[[bytes, Flags], Flags],
-        keep_below: Callable[[bytes], None],
+        touch_lower_tiers: Callable[[bytes], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`wanted` turns which keys are worth memory into which the shard asks for."""
-        self._pool = pool
+        self._memory = memory
         self._wanted = wanted
-        self._keep_below = keep_below
+        self._touch_lower_tiers = touch_lower_tiers
         self._clock = clock
         self._lock = threading.Lock()
         # In order of arrival, so that the latest run of a name speaks for it.
-        self._runs: dict[int, _Run] = {}
+        self._replicas: dict[int, _ReplicaState] = {}
         self._cost_by_model: dict[int, float] = {}
         self._next_end = math.inf
         self._held_blocks = self._recalled_blocks = 0
 
     def __len__(self) -> int:
-        return len(self._runs)
+        return len(self._replicas)
 
     def cost_per_byte(self, model: int) -> float:
         """Seconds, by the last replica of that model that measured it. 0 if none did."""
@@ -68,25 +68,29 @@ class ReplicaTracker:
             replicas=len(self), held_blocks=self._held_blocks, recalled_blocks=self._recalled_blocks
         )
 
-    def hear(self, report: pb.Report) -> pb.Reported:
+    def apply_report(self, report: pb.Report) -> pb.Reported:
         _check(report)
         self.expire()
         with self._lock:
             if report.afresh or not report.lasts_ms:
                 self._forget(report.run)
-            room = report.afresh and report.lasts_ms and len(self._runs) < MAX_REPLICAS
-            if not (run := self._runs.get(report.run)) and not room:
+            room = report.afresh and report.lasts_ms and len(self._replicas) < MAX_REPLICAS
+            if not (replica := self._replicas.get(report.run)) and not room:
                 return pb.Reported(unknown=True)
             profile, now = pb.Profile(), self._clock()
             profile.CopyFrom(report.profile)  # or it would keep the whole frame alive
             ends_at = now + min(report.lasts_ms / 1000, MAX_LEASE_S)
-            run = self._runs[report.run] = _Run(profile, now, ends_at, run.held if run else set())
+            replica = self._replicas[report.run] = _ReplicaState(
+                profile, now, ends_at, replica.held if replica else set()
+            )
             self._next_end = min(self._next_end, ends_at)
             if cost := _cost_per_byte(profile):
                 if len(self._cost_by_model) >= MAX_REPLICAS:
                     self._cost_by_model.clear()
                 self._cost_by_model[profile.model_tag] = cost
-            return pb.Reported(wanted=[self._apply(run, each).tobytes() for each in report.changes])
+            return pb.Reported(
+                wanted=[self._apply(replica, each).tobytes() for each in report.changes]
+            )
 
     def locate(self, request: pb.Locate) -> pb.Located:
         packed.count_keys(request.keys)
@@ -94,77 +98,83 @@ class ReplicaTracker:
             raise ProtocolError(f"over the limit of {MAX_REPLICAS} replicas are named")
         self.expire()
         keys, names = packed.split_keys(request.keys), set(request.replicas)
-        located = pb.Located(present=self._pool.probe(request.keys, 0)[1].tobytes())
+        located = pb.Located(present=self._memory.probe(request.keys, 0)[1].tobytes())
         with self._lock:
-            latest = {run.profile.name: run for run in self._runs.values()}
-        for name, run in latest.items():
+            latest = {replica.profile.name: replica for replica in self._replicas.values()}
+        for name, replica in latest.items():
             if not names or name in names:
-                located.profiles.append(run.profile)
-                located.profiles[-1].age_s = self._clock() - run.heard_at
-                located.held.append(len(list(takewhile(run.held.__contains__, keys))))
+                located.profiles.append(replica.profile)
+                located.profiles[-1].age_s = self._clock() - replica.reported_at
+                located.held.append(len(list(takewhile(replica.held.__contains__, keys))))
         return located
 
     def expire(self) -> None:
         if self._next_end <= (now := self._clock()):
             with self._lock:
-                for number in [n for n, run in self._runs.items() if run.ends_at <= now]:
+                for number in [
+                    n for n, replica in self._replicas.items() if replica.ends_at <= now
+                ]:
                     self._forget(number)
-                self._next_end = min((run.ends_at for run in self._runs.values()), default=math.inf)
+                self._next_end = min(
+                    (replica.ends_at for replica in self._replicas.values()), default=math.inf
+                )
 
-    def _apply(self, run: _Run, change: pb.Change) -> Flags:
+    def _apply(self, replica: _ReplicaState, change: pb.Change) -> Flags:
         keys = change.keys
         listed, wanted = packed.split_keys(keys), np.zeros(packed.count_keys(keys), np.bool_)
         if not keys:
             return wanted
         if change.kind == pb.Change.DROPPED:
-            if (held := self._let_go(run, listed)).any():
+            if (held := self._remove_held(replica, listed)).any():
                 keys = b"".join(compress(listed, held.tolist()))
-                wanted[held] = self._wanted(keys, self._pool.note_dropped(keys))
+                wanted[held] = self._wanted(keys, self._memory.note_dropped(keys))
                 self._recalled_blocks += int(np.count_nonzero(wanted))
         elif change.kind == pb.Change.HELD:
-            self._pool.note_held(b"".join(compress(listed, self._take(run, listed).tolist())))
+            self._memory.note_held(
+                b"".join(compress(listed, self._add_held(replica, listed).tolist()))
+            )
         else:
             use = Use(
                 keys,
-                packed.unpack_places(change.positions, len(listed)),
+                packed.unpack_chain_positions(change.positions, len(listed)),
                 change.chain_blocks,
                 change.local_blocks,
                 change.reused_blocks,
-                self._take(run, listed),
-                _cost_per_byte(run.profile),
+                self._add_held(replica, listed),
+                _cost_per_byte(replica.profile),
                 change.told_blocks,
             )
             # It cannot be asked later for a block that is not known to be held.
-            unheld = np.array([key not in run.held for key in listed])
-            wanted = self._wanted(keys, self._pool.note_use(use) | unheld)
-            self._keep_below(keys)
+            unheld = np.array([key not in replica.held for key in listed])
+            wanted = self._wanted(keys, self._memory.note_use(use) | unheld)
+            self._touch_lower_tiers(keys)
         return wanted
 
-    def _take(self, run: _Run, keys: list[bytes]) -> Flags:
+    def _add_held(self, replica: _ReplicaState, keys: list[bytes]) -> Flags:
         """Which it did not hold before. Those past the limit are left out."""
         new = np.zeros(len(keys), np.bool_)
         for position, key in enumerate(keys):
-            if key not in run.held and self._held_blocks < MAX_HELD_BLOCKS:
-                run.held.add(key)
+            if key not in replica.held and self._held_blocks < MAX_HELD_BLOCKS:
+                replica.held.add(key)
                 self._held_blocks += 1
                 new[position] = True
         return new
 
-    def _let_go(self, run: _Run, keys: list[bytes]) -> Flags:
+    def _remove_held(self, replica: _ReplicaState, keys: list[bytes]) -> Flags:
         held = np.zeros(len(keys), np.bool_)
         for position, key in enumerate(keys):
-            if key in run.held:
-                run.held.remove(key)
+            if key in replica.held:
+                replica.held.remove(key)
                 self._held_blocks -= 1
                 held[position] = True
         return held
 
     def _forget(self, number: int) -> None:
-        if run := self._runs.pop(number, None):
-            self._held_blocks -= len(run.held)
-            rest = iter(run.held)
+        if replica := self._replicas.pop(number, None):
+            self._held_blocks -= len(replica.held)
+            rest = iter(replica.held)
             while keys := b"".join(islice(rest, _KEYS_PER_STEP)):
-                self._pool.note_dropped(keys)
+                self._memory.note_dropped(keys)
 
 
 def _check(report: pb.Report) -> None:

@@ -34,7 +34,7 @@ HEADER = np.dtype(
 )
 Headers = NDArray[np.void]
 # Fills the views from an offset of the segment.
-Read = Callable[[int, Views], None]
+ReadAt = Callable[[int, Views], None]
 
 _CHECKED_FROM = 40  # the key, and all that follows it in a header
 _TRAILER = struct.Struct("<8sQQ40x")
@@ -57,7 +57,7 @@ class Segment:
     # The oldest label of each model that was ever written to it.
     oldest_labels: dict[int, int] = field(default_factory=dict)
     # It holds purged bytes, or nothing of use, and must be deleted.
-    doomed: bool = False
+    condemned: bool = False
 
     def __post_init__(self) -> None:
         parts = NAME.fullmatch(self.name)
@@ -122,14 +122,14 @@ def run_length(headers: Headers) -> int:
     return 1 + int(np.append((gaps < 0) | (gaps > _GAP_BYTES), True).argmax())
 
 
-def read_run(read: Read, headers: Headers, blocks: list[Views]) -> Flags:
+def read_run(read: ReadAt, headers: Headers, blocks: list[Views]) -> Flags:
     """Reads neighbouring records into `blocks`, and says which came whole."""
     read(int(headers["offset"][0]), list(_with_gaps(headers, blocks, _DISCARD)))
     whole: Flags = checksums(headers, blocks) == headers["checksum"]
     return whole
 
 
-def read_index(read: Read, segment: Segment) -> Headers | None:
+def read_index(read: ReadAt, segment: Segment) -> Headers | None:
     """None unless the segment ends in a whole index."""
     if segment.size_bytes < PAGE_BYTES:
         return None
@@ -148,13 +148,13 @@ def read_index(read: Read, segment: Segment) -> Headers | None:
 
 
 @dataclass(frozen=True)
-class Scan:
+class ScanResult:
     whole: Headers
     broken_blocks: int
     failed_reads: int
 
 
-def scan(read: Read, segment: Segment, tolerated: tuple[type[OSError], ...] = ()) -> Scan:
+def scan(read: ReadAt, segment: Segment, tolerated: tuple[type[OSError], ...] = ()) -> ScanResult:
     """Every whole record of a segment with no usable index, wherever the damage lies.
 
     Only the segment's own headers start with its nonce, so no payload can pass for one.
@@ -177,7 +177,7 @@ def scan(read: Read, segment: Segment, tolerated: tuple[type[OSError], ...] = ()
     broken = headers[
         ~(np.isin(headers["offset"], whole["offset"]) | np.isin(headers["key"], whole["key"]))
     ]
-    return Scan(whole, len(np.unique(broken["offset"])), failed_reads)
+    return ScanResult(whole, len(np.unique(broken["offset"])), failed_reads)
 
 
 def _lie_within(headers: Headers, segment: Segment) -> Flags:
@@ -186,7 +186,7 @@ def _lie_within(headers: Headers, segment: Segment) -> Flags:
     return within
 
 
-def _read_tail(read: Read, segment: Segment, size_bytes: int) -> memoryview:
+def _read_tail(read: ReadAt, segment: Segment, size_bytes: int) -> memoryview:
     tail = v.page_buffer(min(size_bytes, segment.size_bytes))
     read(segment.size_bytes - len(tail), [tail])
     return tail

@@ -17,8 +17,8 @@ from kvstore.base.arrays import KEY, Numbers
 from kvstore.base.limits import MAX_KEYS_PER_CALL
 from kvstore.store import segment as seg
 from kvstore.store import views as v
-from kvstore.store.block_copies import collect
-from kvstore.store.leases import Read
+from kvstore.store.block_copies import copy_blocks
+from kvstore.store.leases import LeasedRead
 from kvstore.store.lower_tier import LowerTier, WriteOutcome
 from kvstore.store.memory_tier import MemoryTier
 from kvstore.store.segment import HEADER, Headers
@@ -28,7 +28,7 @@ MAX_BACKLOG_BLOCKS = MAX_KEYS_PER_CALL
 _BLOCKS_PER_WRITE = 512
 _LEASE_S = 10.0
 _RETRY_S = 0.05
-_LAST_WRITES_PATIENCE_S = 2.0
+_FINAL_WRITE_WAIT_S = 2.0
 
 
 class _Batch(NamedTuple):
@@ -36,29 +36,29 @@ class _Batch(NamedTuple):
     # The rest are of those that the tier wants.
     headers: Headers
     # Only the first tier writes from the arena. A slower one gets copies, and holds no memory.
-    read: Read | None
+    read: LeasedRead | None
 
 
 class WriteBehind:
     def __init__(
-        self, pool: MemoryTier, arena: memoryview, tier: LowerTier, above: Sequence[LowerTier]
+        self, memory: MemoryTier, arena: memoryview, tier: LowerTier, above: Sequence[LowerTier]
     ) -> None:
         """`above` are the tiers between this one and memory."""
         self.tier = tier
-        self.settled_writes = 0
-        self._pool = pool
+        self.finished_writes = 0
+        self._memory = memory
         self._arena = arena
         self._above = above
         self._write_bytes = min(tier.write_bytes, len(arena) // (2 * tier.writers))
         self._lock = threading.Lock()
-        self._added, self._settled = (threading.Condition(self._lock) for _ in range(2))
+        self._added, self._write_finished = (threading.Condition(self._lock) for _ in range(2))
         self._backlog: OrderedDict[bytes, tuple[bytes, int]] = OrderedDict()  # parent, size
         self._backlog_bytes = 0
         self._backlog_since = 0.0
         self._writing: set[bytes] = set()
         self._ending = self._ended = False
         for _ in range(tier.writers):
-            threading.Thread(target=self._work, name="kvstore-write", daemon=True).start()
+            threading.Thread(target=self._write_loop, name="kvstore-write", daemon=True).start()
 
     def add(self, keys: NDArray[np.void], parents: NDArray[np.void], sizes: Numbers) -> None:
         with self._lock:
@@ -76,20 +76,20 @@ class WriteBehind:
             self._ending = True
             self._queue(last, np.zeros_like(last), sizes[lacking])
 
-    def await_write(self, settled_writes: int, until: float) -> bool:
+    def await_write(self, finished_writes: int, until: float) -> bool:
         """Whether a write has ended since that count was read. False at once if none is due."""
         with self._lock:
-            self._settled.wait_for(
-                lambda: self.settled_writes != settled_writes or self._is_idle(),
+            self._write_finished.wait_for(
+                lambda: self.finished_writes != finished_writes or self._is_idle(),
                 until - time.monotonic(),
             )
-            return self.settled_writes != settled_writes and time.monotonic() < until
+            return self.finished_writes != finished_writes and time.monotonic() < until
 
     def await_end(self) -> None:
         """Until all is written, or the tier has been refusing for a while."""
         with self._lock:
             while not self._is_idle():
-                if not self._settled.wait(_LAST_WRITES_PATIENCE_S) and not self.tier.writable:
+                if not self._write_finished.wait(_FINAL_WRITE_WAIT_S) and not self.tier.writable:
                     break
             self._ended = True
             self._added.notify_all()
@@ -115,17 +115,17 @@ class WriteBehind:
                 self._backlog_bytes += size
         self._added.notify()
 
-    def _work(self) -> None:
-        while batch := self._take():
-            again = np.zeros(0, HEADER)
+    def _write_loop(self) -> None:
+        while batch := self._next_batch():
+            retry = np.zeros(0, HEADER)
             try:
-                again = self._write(batch)
-                while len(again) and not (self.tier.writable or self._ended):
+                retry = self._write(batch)
+                while len(retry) and not (self.tier.writable or self._ended):
                     time.sleep(_RETRY_S)
             finally:
-                self._settle(batch.keys, again)
+                self._finish(batch.keys, retry)
 
-    def _take(self) -> _Batch | None:
+    def _next_batch(self) -> _Batch | None:
         with self._lock:
             while not self._ended and ((wait_s := self._linger_s()) is None or wait_s > 0):
                 self._added.wait(wait_s)
@@ -153,7 +153,9 @@ class WriteBehind:
             # Both under the lock, so that they reach a parent before its child is written.
             self.tier.expect(headers)
             return _Batch(
-                keys, headers, None if self._above else self._pool.borrow(headers, _LEASE_S)
+                keys,
+                headers,
+                None if self._above else self._memory.lease_for_copy(headers, _LEASE_S),
             )
 
     def _linger_s(self) -> float | None:
@@ -171,29 +173,29 @@ class WriteBehind:
             headers = headers[headers["size"] != 0]
             blocks = list(v.split(v.at(self._arena, read.extents), headers["size"].tolist()))
         else:
-            headers, blocks = collect(self._pool, self._arena, self._above, headers)
+            headers, blocks = copy_blocks(self._memory, self._arena, self._above, headers)
         self.tier.counts.add(dropped_blocks=len(batch.headers) - len(headers))
         outcome = WriteOutcome.GIVEN_UP
         if blocks:
             outcome = self.tier.write(
-                headers, blocks, lambda: not read or self._pool.stands(read.lease)
+                headers, blocks, lambda: not read or self._memory.is_valid(read.lease)
             )
         if outcome is WriteOutcome.WRITTEN:
             size_bytes = int(headers["size"].sum())
             self.tier.counts.add(written_blocks=len(headers), written_bytes=size_bytes)
         if read:
-            self._pool.end(read.lease)
+            self._memory.end_lease(read.lease)
             keys = b"".join(batch.keys)
-            self._pool.detach(
+            self._memory.detach(
                 np.frombuffer(keys, KEY)[self.tier.catalogue.sizes(keys) != 0].tobytes()
             )
         return headers if outcome is WriteOutcome.TRY_AGAIN else np.zeros(0, HEADER)
 
-    def _settle(self, keys: list[bytes], again: Headers) -> None:
+    def _finish(self, keys: list[bytes], retry: Headers) -> None:
         with self._lock:
             self._writing.difference_update(keys)
-            self._queue(again["key"], again["parent"], seg.sizes_of(again))
-            for key in reversed(again["key"].tolist()):
+            self._queue(retry["key"], retry["parent"], seg.sizes_of(retry))
+            for key in reversed(retry["key"].tolist()):
                 self._backlog.move_to_end(key, last=False)
-            self.settled_writes += 1
-            self._settled.notify_all()
+            self.finished_writes += 1
+            self._write_finished.notify_all()

@@ -1,4 +1,4 @@
-from kvstore.wire.packed import Extents
+from kvstore.base.arrays import Extents
 
 def copy(
     arena: memoryview,

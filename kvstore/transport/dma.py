@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import torch
 
-from kvstore.transport.windows import Cursor
+from kvstore.transport.windows import ExtentCursor
 from kvstore.wire.packed import ProtocolError
 
 # Pinning holds up the engine's launches, so it is done a little at a time. No copy may span two.
@@ -44,7 +44,7 @@ class PinnedArena:
 
 def copy_tensors(
     memory: torch.Tensor,
-    cursor: Cursor,
+    cursor: ExtentCursor,
     parts: list[torch.Tensor],
     to_memory: bool,
     arena: PinnedArena | None = None,

@@ -11,7 +11,7 @@ _STEP_BYTES = 16 << 20
 _FOLLOW_S = 0.05
 
 
-class Mapping:
+class ArenaMapping:
     """A first touch is several times slower than a copy, so a thread does it in the background."""
 
     def __init__(self, descriptor: int, owner: bool) -> None:

@@ -11,8 +11,8 @@ from kvstore.base.arrays import Extents
 from kvstore.base.limits import MAX_CONNECTIONS, MAX_GREETING_BYTES
 from kvstore.transport import _copy
 from kvstore.transport.contract import Arena, Batches
-from kvstore.transport.mapping import Mapping
-from kvstore.transport.windows import Cursor
+from kvstore.transport.mapping import ArenaMapping
+from kvstore.transport.windows import ExtentCursor
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.channel import Channel
 from kvstore.wire.deadline import Deadline
@@ -30,7 +30,7 @@ class ShmClientEnd:
 
     def __init__(self, socket_name: str) -> None:
         self._socket_name = socket_name
-        self._mapping: Mapping | None = None
+        self._mapping: ArenaMapping | None = None
         self._pinned: PinnedArena | None = None
         self._lock = threading.Lock()
 
@@ -52,7 +52,7 @@ class ShmClientEnd:
             raise ProtocolError("the arena's descriptor did not arrive")
         with open(descriptors[0], "r+b", buffering=0) as arena, self._lock:
             if self._mapping is None:
-                self._mapping = Mapping(arena.fileno(), owner=False)
+                self._mapping = ArenaMapping(arena.fileno(), owner=False)
 
     def reaches(self, device: Any) -> bool:
         return True
@@ -90,13 +90,18 @@ class ShmClientEnd:
                 raise ProtocolError(str(error)) from None
 
     def _copy_tensors(
-        self, mapping: Mapping, extents: Extents, skip_bytes: int, parts: list[Any], to_arena: bool
+        self,
+        mapping: ArenaMapping,
+        extents: Extents,
+        skip_bytes: int,
+        parts: list[Any],
+        to_arena: bool,
     ) -> int:
         from kvstore.transport.dma import PinnedArena, copy_tensors
 
         with self._lock:
             arena = self._pinned = self._pinned or PinnedArena(mapping.view)
-        copy_tensors(arena.memory, Cursor(extents, skip_bytes), parts, to_arena, arena)
+        copy_tensors(arena.memory, ExtentCursor(extents, skip_bytes), parts, to_arena, arena)
         return sum(map(len, parts))
 
 

@@ -7,7 +7,7 @@ from kvstore.base.arrays import Extents
 from kvstore.wire.packed import ProtocolError
 
 
-class Cursor:
+class ExtentCursor:
     """Goes through extents in order."""
 
     def __init__(self, extents: Extents, skip_bytes: int = 0) -> None:

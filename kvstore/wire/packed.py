@@ -72,7 +72,7 @@ def unpack_positions(positions: bytes, key_count: int) -> Numbers:
     return numbers
 
 
-def unpack_places(positions: bytes, key_count: int) -> Numbers:
+def unpack_chain_positions(positions: bytes, key_count: int) -> Numbers:
     """Of keys in their chain. The parts of a block share one."""
     numbers = _unpack_numbers(positions, "positions")
     if len(numbers) != key_count or (numbers[1:] < numbers[:-1]).any():

@@ -93,11 +93,11 @@ def fuzz_client_frames(draw):
         end = ShmClientEnd("")
         end._mapping = SimpleNamespace(view=memoryview(bytearray(ARENA_BYTES)))
 
-    class DrawnLink(ShardClient):
+    class DrawnShardClient(ShardClient):
         transport = end.name
 
         def start(self):
-            self._tried.set()
+            self._first_attempt_over.set()
 
         def call(self, exchange, deadline):
             ours, theirs = socket.socketpair()
@@ -116,11 +116,11 @@ def fuzz_client_frames(draw):
             self.call(ping, None)
 
     with ExitStack() as stack:
-        stack.enter_context(patch("kvstore.client.cluster_view.ShardClient", DrawnLink))
+        stack.enter_context(patch("kvstore.client.cluster_view.ShardClient", DrawnShardClient))
         stack.enter_context(patch("kvstore.client.cluster_view.ThreadPoolExecutor", InTurn))
         cache = stack.enter_context(kvstore.connect(str(NOWHERE), timeout_s=60))
         for _ in range(2):
-            draw.pick(*cache._fleet._links()).hear_news()
+            draw.pick(*cache._view._clients()).hear_news()
         _use(draw, cache)
     return not troubles
 
@@ -150,9 +150,9 @@ def _use(draw, cache):
             with patch("threading.Thread"):  # its steps are taken here
                 replica = cache.replica("r")
             wanted = [replica.use(keys), replica.drop(keys)]
-            shards = cache._spread.reach(Deadline.allowing(60))
-            replica._inform(shards)
-            replica._tell(shards, to_all=True)
+            shards = cache._scatter_gather.live_shards(Deadline.allowing(60))
+            replica._resync(shards)
+            replica._report_changes(shards, to_all=True)
             assert [len(each.result(0)) for each in wanted] == [len(keys)] * 2
 
 

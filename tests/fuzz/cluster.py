@@ -43,7 +43,7 @@ def fuzz_redis_entries(draw):
         answers = [(NOW_MS // 1000, 0), dict(draw.some(entry, 3)), draw.some(purge, 2)]
         pipeline.execute = lambda answers=answers: answers
         membership._shared_purges = purges.until_ms  # so that there is no answer to a ZADD
-        assert membership.beat() == NOW_MS
+        assert membership.heartbeat() == NOW_MS
         topology = membership.view.topology("")
         RendezvousHash(topology.members, topology.copies).rank(draw.key(), topology.copies)
         assert not retention.is_dead(np.array([retention.label(5)], np.uint64))[0]

@@ -24,10 +24,10 @@ from kvstore.shard.metadata import ShardMetadata
 from kvstore.shard.purges import Purges
 from kvstore.store import segment as seg
 from kvstore.store import views as v
-from kvstore.store.backing.s3 import Bucket
+from kvstore.store.backing.s3 import S3Bucket
 from kvstore.store.backing.shared_folder import SharedFolder
-from kvstore.store.backing.tier import BackingTier, Bounds
-from kvstore.store.disk.folder import MEMO
+from kvstore.store.backing.tier import BackingBounds, BackingTier
+from kvstore.store.disk.folder import METADATA_FILE
 from kvstore.wire import shard_pb2 as pb
 from lower_tiers import open_disk
 
@@ -112,8 +112,8 @@ def fuzz_disk_folder(draw):
 def fuzz_backing_folder(draw):
     with folder_of_segments(draw) as folder:
         files = {path for path in folder.iterdir() if path.is_file()}
-        with patch.object(BackingTier, "_follow", lambda tier: tier._polled.set()):
-            tier = BackingTier(SharedFolder(folder), "", Bounds(size_bytes=1 << 30))
+        with patch.object(BackingTier, "_poll_loop", lambda tier: tier._polled.set()):
+            tier = BackingTier(SharedFolder(folder), "", BackingBounds(size_bytes=1 << 30))
         tier._list()
         tier._trim()
         tier._read_indexes()
@@ -127,7 +127,7 @@ def fuzz_memo(draw):
     if draw.one_in(4):
         content["purges"][draw.text() + draw.pick("", ":*")] = draw.number()
     body = draw.mangle(json.dumps(draw.vary(content, 8)).encode(), 8)
-    path = as_file(draw.mangle(xxh3_64_hexdigest(body).encode() + b"\n" + body, 8), MEMO)
+    path = as_file(draw.mangle(xxh3_64_hexdigest(body).encode() + b"\n" + body, 8), METADATA_FILE)
     memo, retention = ShardMetadata([path.parent]), Retention()
     pb.Registration(id=memo.shard_id)
     Purges({"acme": retention}, Clock(), memo.purges, memo.save)
@@ -140,7 +140,7 @@ def answered_bucket():
     """Its requests never leave it: they are answered from `replies`."""
     variables = {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
     with patch.dict(os.environ, variables | {"AWS_ENDPOINT_URL": "http://s3.invalid"}, clear=True):
-        bucket, replies = Bucket("bucket", "kv/"), []
+        bucket, replies = S3Bucket("bucket", "kv/"), []
 
     def reply(request, **_):
         raw = replies.pop() if replies else b"HTTP/1.1 400 No\r\nContent-Length: 0\r\n\r\n"

@@ -21,7 +21,7 @@ from kvstore.shard.metadata import ShardMetadata
 from kvstore.shard.purges import well_formed
 from kvstore.store import segment as seg
 from kvstore.store.backing.shared_folder import SharedFolder
-from kvstore.store.disk.folder import MEMO
+from kvstore.store.disk.folder import METADATA_FILE
 from kvstore.wire import packed
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
@@ -66,7 +66,7 @@ def test_purges_that_no_shard_made(until_ms):
 
 @pytest.mark.parametrize("body", [b"[]", b"\xff", b'{"id": 1, "purges": {}}', b"[" * 9999])
 def test_a_memo_that_is_wrong_under_its_checksum(body, caplog):
-    path = as_file(xxh3_64_hexdigest(body).encode() + b"\n" + body, MEMO)
+    path = as_file(xxh3_64_hexdigest(body).encode() + b"\n" + body, METADATA_FILE)
     assert ShardMetadata([path.parent]).shard_id == ""
     assert "is passed over" in caplog.text
 

@@ -82,8 +82,8 @@ def _metrics():
 def fuzz_shard_frames(draw):
     arena = v.page_buffer(ARENA_BYTES)
     policy = draw.pick(PlacementPolicy, lambda: PlacementPolicy(True), TailFirstLru)()
-    stack = TieredStore(arena, policy, clustered=True)
-    tenant = SimpleNamespace(stack=stack, arena=Arena(-1, arena))
+    store = TieredStore(arena, policy, clustered=True)
+    tenant = SimpleNamespace(store=store, arena=Arena(-1, arena))
     host = SimpleNamespace(
         tenants=SimpleNamespace(by_ticket={b"ticket": tenant}.get), news=lambda *_: pb.News()
     )
@@ -101,11 +101,11 @@ def fuzz_shard_frames(draw):
                     session.serve()
             except ConnectionError:
                 refusals += 1
-    stack.pool.check()
-    status = stack.status()
+    store.memory.check()
+    status = store.status()
     assert status.leases == status.reservations == 0
     # Nothing is pinned for good: one block can still take the whole arena.
-    put = stack.reserve(b"n" * 16, np.array([ARENA_BYTES]), b"", 1, 0)
+    put = store.reserve(b"n" * 16, np.array([ARENA_BYTES]), b"", 1, 0)
     assert put.reservation.payload_bytes == ARENA_BYTES
     return refusals < connections / 2
 
@@ -118,13 +118,13 @@ def fuzz_shard_rpcs(draw):
     def abort(code, reason):
         raise AbortedError(reason.encode())
 
-    stack = TieredStore(v.page_buffer(ARENA_BYTES), TailFirstLru())
+    store = TieredStore(v.page_buffer(ARENA_BYTES), TailFirstLru())
     profile = draw.vary_message(pb.Profile(name="r", block_tokens=2, parts=["k", "v"]), 8)
     with suppress(ProtocolError):
-        stack.replicas.hear(pb.Report(afresh=True, lasts_ms=60_000, profile=profile))
+        store.replicas.apply_report(pb.Report(afresh=True, lasts_ms=60_000, profile=profile))
     host = SimpleNamespace(
-        tenants={"": SimpleNamespace(stack=stack, ticket=b"ticket")},
-        locator=lambda _: stack.replicas.locate,
+        tenants={"": SimpleNamespace(store=store, ticket=b"ticket")},
+        locator=lambda _: store.replicas.locate,
         topology=lambda _: pb.Topology(),
     )
     service = ShardService(
@@ -158,7 +158,7 @@ def fuzz_packed_fields(draw):
                 positions = packed.unpack_positions(data, 5).tolist()
                 assert positions == sorted({*positions} & {*range(5)})
             case 2:
-                places = packed.unpack_places(data, count).tolist()
+                places = packed.unpack_chain_positions(data, count).tolist()
                 assert places == sorted(places)[:count]
             case 3:
                 pairs = packed.unpack_extents(extents, payload_bytes).tolist()

@@ -46,8 +46,10 @@ def report(tmp_path_factory):
 
         def restart(wipe_disk=False):
             shards.restart(wipe_disk)
-            for spread in (each.cache._spread for each in engines):
-                wait_until(lambda s=spread: len(s.reach(Deadline.allowing(9)).links) == 2, 60)
+            for spread in (each.cache._scatter_gather for each in engines):
+                wait_until(
+                    lambda s=spread: len(s.live_shards(Deadline.allowing(9)).clients) == 2, 60
+                )
 
         uncover = {"disk": restart, "backing": partial(restart, wipe_disk=True)}
         rig = Rig([each.url for each in engines], Address.parse(tier), uncover=uncover)

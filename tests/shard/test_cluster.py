@@ -200,7 +200,7 @@ def test_a_slow_hand_off_sends_the_most_valuable_first_and_hides_nothing(start_c
                 for some in (chains[:2], chains[-2:])
             )
         assert (oldest, newest > 0) == (0, True)
-        wait_until(lambda: len(cache._fleet.topology.members) == 2)
+        wait_until(lambda: len(cache._view.topology.members) == 2)
         assert [cache.lookup(keys) for keys in chains] == [10] * 12
         cluster.settle(old, new)
         assert time.monotonic() - started > status(old).cluster.handoff_sent_bytes / (160 * KIB)
@@ -307,7 +307,7 @@ def test_a_client_finds_a_cluster_again_by_the_address_that_it_was_given(start_c
     seed, other = settled(cluster, 2)
     with connect(seed) as cache:
         bench.drain(seed)
-        wait_until(lambda: len(cache._fleet.topology.members) == 1)
+        wait_until(lambda: len(cache._view.topology.members) == 1)
         assert "no other shard may take" in command("drain", other.address).stderr
         successor = cluster.add(MEMORY)
         stop(other, signal.SIGKILL)

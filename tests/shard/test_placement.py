@@ -67,8 +67,8 @@ def test_only_a_block_that_is_a_large_share_of_the_reads_gets_copies_and_it_cool
     for turn in range(2000):
         heat.note_read(hot + warm * (turn % 8 == 0) + os.urandom(48))
     assert heat.take_wanted() == {hot: 4}
-    heat.note_spread({hot: 4}, now=0)
-    heat.note_spread({}, now=COOL_AFTER_S - 1)
+    heat.note_copied({hot: 4}, now=0)
+    heat.note_copied({}, now=COOL_AFTER_S - 1)
     assert heat.copies == {hot: 4}
-    heat.note_spread({}, now=COOL_AFTER_S)
+    heat.note_copied({}, now=COOL_AFTER_S)
     assert heat.copies == {}

@@ -9,7 +9,7 @@ import pytest
 import kvstore
 from kvstore.base.labels import ANY_MODEL, Retention, model_tag
 from kvstore.local import await_written, local_shard
-from kvstore.store.direct_io import File
+from kvstore.store.direct_io import DirectFile
 from lower_tiers import Rig, flip, open_disk, served
 from support import (
     KIB,
@@ -140,12 +140,12 @@ def test_a_block_on_its_way_between_tiers_is_purged_too(tmp_path, moment):
         with Rig(MIB, open_disk(tmp_path)) as rig:
             rig.store(keys, SIZE)
     with Rig(MIB, disk := open_disk(tmp_path, retention=retention), retention=retention) as rig:
-        with held(File, moment) as reached:
+        with held(DirectFile, moment) as reached:
             assert (rig.lookup(keys) if moment == "read" else rig.put(keys, SIZE)) == 4
             wait_until(reached)
             retention.purge(ANY_MODEL, 1)
-            rig.stack.sweep(purged=True)
-        wait_until(lambda: not (rig.stack.erasing or rig.stack.pool.status().reservations))
+            rig.tiered.sweep(purged=True)
+        wait_until(lambda: not (rig.tiered.erasing or rig.tiered.memory.status().reservations))
         assert (rig.lookup(keys), rig.written().blocks, served(disk, keys)) == (0, 0, set())
     assert in_files(tmp_path, keys) == 0
 

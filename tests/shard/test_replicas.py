@@ -92,11 +92,11 @@ def test_the_blocks_of_a_silent_replica_are_the_tiers_alone_again():
     replicas = ReplicaTracker(pool, lambda keys, worth: worth, lambda keys: None, lambda: now[0])
     changes = [{"kind": pb.Change.HELD, "keys": KEYS[0] * 2}]
     for run, lasts_ms in ((1, 1000), (2, 3000)):
-        replicas.hear(pb.Report(run=run, lasts_ms=lasts_ms, afresh=True, changes=changes))
+        replicas.apply_report(pb.Report(run=run, lasts_ms=lasts_ms, afresh=True, changes=changes))
     for now[0], holders in ((0.5, 2), (1, 1), (3, 0)):
         replicas.expire()
         assert policy._nodes.holders.sum() == len(replicas) == holders
-    assert replicas.hear(pb.Report(run=2, lasts_ms=1000, changes=changes)).unknown
+    assert replicas.apply_report(pb.Report(run=2, lasts_ms=1000, changes=changes)).unknown
 
 
 def test_a_restarted_shard_and_a_new_one_hear_what_is_held(start_cluster):
@@ -146,7 +146,7 @@ def test_changes_past_the_queues_bound_are_answered_at_once_and_not_lost(shard):
         a.flush()
         with (
             patch.object(reporting, "MAX_WAITING_CHANGES", 2),
-            held(reporting.Replica, "_tell") as reached,
+            held(reporting.Replica, "_report_changes") as reached,
         ):
             answers = [a.use(KEYS[:1])]
             wait_until(reached)

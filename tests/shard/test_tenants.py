@@ -12,7 +12,7 @@ import trustme
 
 import kvstore
 from kvstore.local import local_shard
-from kvstore.shard.quotas import Quota, read_quotas, share_out
+from kvstore.shard.quotas import Quota, divide_capacity, read_quotas
 from kvstore.transport.shm import ShmClientEnd
 from kvstore.transport.tcp import TcpClientEnd
 from kvstore.wire import control
@@ -221,7 +221,9 @@ def test_a_bad_file_is_refused_with_its_cause_and_without_its_tokens(tmp_path, t
 
 def test_quotas_must_fit_the_shard():
     with pytest.raises(ValueError, match="add up to 3 MiB, and --memory is 2 MiB"):
-        share_out([Quota("a", memory_bytes=MIB), Quota("b", memory_bytes=2 * MIB)], 2 * MIB, 0)
+        divide_capacity(
+            [Quota("a", memory_bytes=MIB), Quota("b", memory_bytes=2 * MIB)], 2 * MIB, 0
+        )
 
 
 @pytest.fixture(scope="module")

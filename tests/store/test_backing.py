@@ -12,7 +12,7 @@ from kvstore.local import await_written
 from kvstore.store import views as v
 from kvstore.store.backing.object_store import open_store
 from kvstore.store.backing.shared_folder import SharedFolder
-from kvstore.store.backing.tier import BackingTier, Bounds
+from kvstore.store.backing.tier import BackingBounds, BackingTier
 from kvstore.wire.address import Address
 from kvstore_loadtest.seaweed import BUCKET, s3_server, weed_program
 from kvstore_loadtest.slow_link import Relay
@@ -87,7 +87,7 @@ def start(start_shard):
 
 
 def tier_of(place, **bounds):
-    return BackingTier(place.store, place.url, Bounds(**bounds))
+    return BackingTier(place.store, place.url, BackingBounds(**bounds))
 
 
 def test_the_contract_of_every_store(place):
@@ -147,7 +147,7 @@ def test_blocks_that_left_memory_reach_a_slow_store_from_the_disk(tmp_path):
         with held(SharedFolder, "write"):
             for first in range(0, 60, 6):
                 assert rig.put(KEYS[first : first + 6], BLOCK) == 6
-                wait_until(lambda: rig.stack.tier_statuses()[0].backlog_blocks == 0)
+                wait_until(lambda: rig.tiered.tier_statuses()[0].backlog_blocks == 0)
         assert rig.written().dropped_blocks == 0
         assert served(backing, KEYS) == set(KEYS)
 

@@ -17,7 +17,7 @@ import pytest
 
 from kvstore.store import segment as seg
 from kvstore.store import views as v
-from kvstore.store.direct_io import File
+from kvstore.store.direct_io import DirectFile
 from kvstore.store.disk.drive import Drive
 from kvstore.store.disk.write_budget import WriteBudget
 from lower_tiers import Rig, flip, folder_bytes, open_disk, segments, served
@@ -152,7 +152,7 @@ def test_after_its_open_segment_is_deleted_a_drive_goes_on_in_another(tmp_path):
 
 def test_a_get_stops_at_a_bad_sector_and_a_put_mends_the_chain(folder, originals):
     name, offset = originals[1][KEYS[21]]
-    read = File.read
+    read = DirectFile.read
 
     def failing(file, start, views):
         path = os.readlink(f"/proc/self/fd/{file._descriptor}")
@@ -160,7 +160,7 @@ def test_a_get_stops_at_a_bad_sector_and_a_put_mends_the_chain(folder, originals
             raise EIO
         read(file, start, views)
 
-    with Rig(8 * MIB, open_disk(folder)) as rig, patch.object(File, "read", failing):
+    with Rig(8 * MIB, open_disk(folder)) as rig, patch.object(DirectFile, "read", failing):
         assert rig.get(KEYS, BLOCK) == rig.lookup(KEYS) == 21
         assert (rig.status().damaged_blocks, rig.status().io_errors > 0) == (1, True)
         assert rig.put(KEYS, BLOCK) == rig.get(KEYS, BLOCK) == 240
@@ -168,7 +168,7 @@ def test_a_get_stops_at_a_bad_sector_and_a_put_mends_the_chain(folder, originals
 
 
 def test_a_drive_that_fails_at_the_start_loses_nothing_for_good(folder):
-    with patch.object(File, "read", side_effect=EIO), closing(open_disk(folder)) as disk:
+    with patch.object(DirectFile, "read", side_effect=EIO), closing(open_disk(folder)) as disk:
         assert (disk.status().blocks, disk.status().damaged_blocks) == (0, 240)
     assert_lost_only(open_disk(folder), set())
 
@@ -199,7 +199,7 @@ def test_what_a_failing_drive_refuses_goes_to_another(tmp_path):
         assert (status.blocks, [drive.io_errors > 0 for drive in status.drives]) == (240, [1, 0])
 
 
-@pytest.mark.parametrize(("kind", "method"), [(seg, "checksums"), (File, "write")])
+@pytest.mark.parametrize(("kind", "method"), [(seg, "checksums"), (DirectFile, "write")])
 def test_a_put_takes_the_memory_of_a_stuck_write_which_then_counts_for_nothing(
     tmp_path, kind, method
 ):
@@ -208,7 +208,7 @@ def test_a_put_takes_the_memory_of_a_stuck_write_which_then_counts_for_nothing(
         with held(kind, method) as reached:
             assert rig.put(first, BLOCK) == 16
             wait_until(reached)
-            assert rig.put(second, BLOCK, patience_s=0) == 16
+            assert rig.put(second, BLOCK, max_wait_s=0) == 16
         assert (rig.written().dropped_blocks, rig.status().blocks) == (16, 16)
         shutil.copytree(tmp_path / "d", tmp_path / "crashed")
     with closing(open_disk(tmp_path / "crashed")) as disk:
@@ -217,29 +217,29 @@ def test_a_put_takes_the_memory_of_a_stuck_write_which_then_counts_for_nothing(
 
 def test_a_stuck_read_costs_its_own_get_and_no_other(folder):
     with Rig(MIB, open_disk(folder)) as rig:
-        with held(File, "read"):
-            assert rig.get(KEYS, BLOCK, patience_s=0.05) == 0
+        with held(DirectFile, "read"):
+            assert rig.get(KEYS, BLOCK, max_wait_s=0.05) == 0
             assert rig.put(new := chain("new", 32), BLOCK) == rig.get(new, BLOCK) == 32
         assert rig.get(KEYS, BLOCK) == 240
-        assert rig.stack.pool.status().get_miss_blocks == 240
+        assert rig.tiered.memory.status().get_miss_blocks == 240
 
 
 def test_the_head_is_delivered_while_the_tail_is_being_read(folder):
     with Rig(8 * MIB, open_disk(folder)) as rig:
         assert rig.get(KEYS[:8], BLOCK) == 8
-        windows = rig.stack.read(b"".join(KEYS), np.full(240, BLOCK), 60, 10)
-        with held(File, "read") as reached, closing(windows):
+        windows = rig.tiered.read(b"".join(KEYS), np.full(240, BLOCK), 60, 10)
+        with held(DirectFile, "read") as reached, closing(windows):
             read = next(windows)
             wait_until(reached)
-            assert (len(read.lease.slots), read.further_blocks) == (8, 232)
-            assert rig.stack.pool.release(read)
+            assert (len(read.lease.slots), read.remaining_blocks) == (8, 232)
+            assert rig.tiered.memory.release(read)
 
 
 def test_readers_of_one_prefix_share_its_fetch(folder):
     with Rig(32 * MIB, open_disk(folder)) as rig, ThreadPoolExecutor(4) as threads:
-        with held(File, "read"):
+        with held(DirectFile, "read"):
             counts = [threads.submit(rig.get, KEYS, BLOCK) for _ in range(4)]
-            wait_until(lambda: len(rig.stack._read_ahead._gets) == 4)
+            wait_until(lambda: len(rig.tiered._prefetcher._gets) == 4)
         assert [count.result() for count in counts] == [240] * 4
         assert rig.status().read_blocks == 240
 

@@ -8,7 +8,7 @@ import torch
 
 from kvstore.client.buffers import HostBuffers
 from kvstore.transport import dma
-from kvstore.transport.windows import Cursor, windows
+from kvstore.transport.windows import ExtentCursor, windows
 from kvstore.wire.packed import ProtocolError
 from support import DEVICES, KIB, chain, noise
 
@@ -20,13 +20,13 @@ def test_any_extents_meet_any_parts(monkeypatch, device, seed):
     rng, memory = random.Random(seed), noise("cpu", 2000)
     extents = np.array([[200 * slot, rng.randint(1, 200)] for slot in rng.sample(range(10), 6)])
     expected = torch.cat([memory[offset : offset + length] for offset, length in extents])
-    into, cursor = torch.zeros_like(expected, device=device), Cursor(extents)
+    into, cursor = torch.zeros_like(expected, device=device), ExtentCursor(extents)
     for parts in windows(into.split(rng.randint(1, 99)), rng.randint(1, 300)):
         dma.copy_tensors(memory, cursor, parts, to_memory=False)
     assert torch.equal(into.cpu(), expected)
 
     written = torch.zeros_like(memory)
-    dma.copy_tensors(written, Cursor(extents), [into], to_memory=True)
+    dma.copy_tensors(written, ExtentCursor(extents), [into], to_memory=True)
     for offset, length in extents:
         assert torch.equal(written[offset : offset + length], memory[offset : offset + length])
         written[offset : offset + length] = 0
@@ -36,7 +36,9 @@ def test_any_extents_meet_any_parts(monkeypatch, device, seed):
 @pytest.mark.parametrize("extents", [[[0, 9]], [[95, 10]], [[-1, 10]]])
 def test_extents_that_do_not_fit_are_refused(extents):
     with pytest.raises(ProtocolError):
-        dma.copy_tensors(noise("cpu", 100), Cursor(np.array(extents)), [noise("cpu", 10)], False)
+        dma.copy_tensors(
+            noise("cpu", 100), ExtentCursor(np.array(extents)), [noise("cpu", 10)], False
+        )
 
 
 @pytest.mark.parametrize("transport", ["shm"])

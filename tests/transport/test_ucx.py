@@ -79,7 +79,7 @@ def halt(process):
 
 def assert_recovers(cache):
     wait_until(lambda: checked_get(cache, KEYS, 2 * MIB) == len(KEYS))
-    wait_until(lambda: cache.lookup(KEYS) and not shared_staging(True).busy_slots)
+    wait_until(lambda: cache.lookup(KEYS) and not shared_staging(True).busy_buffers)
 
 
 def test_a_read_that_timed_out_lands_in_no_buffer_of_the_callers(shard, cache, monkeypatch):
@@ -87,7 +87,7 @@ def test_a_read_that_timed_out_lands_in_no_buffer_of_the_callers(shard, cache, m
     with monkeypatch.context() as patch:
         patch.setattr(HostBuffers, "to_send", holding_at("half_copied", lambda: halt(gate)))
         assert cache.get(KEYS, into) == 0
-    assert shared_staging(True).busy_slots, "the transfer must still be under way"
+    assert shared_staging(True).busy_buffers, "the transfer must still be under way"
     into.fill(7)
     gate.resume()
     assert_recovers(cache)
@@ -237,6 +237,6 @@ def test_a_low_memlock_names_its_fix(monkeypatch):
     monkeypatch.setattr(shard_end, "has_rdma", lambda: True)
     monkeypatch.setattr(hardware, "_CAP_IPC_LOCK", 0)
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (MIB, MIB))
-    gates = shard_end.Gates(Mock(view=bytes(2 * MIB)), loopback=False)
+    gates = shard_end.ArenaRegistration(Mock(view=bytes(2 * MIB)), loopback=False)
     with pytest.raises(UcxError, match=r"pin 2 MiB and memlock is 1 MiB.*ulimit -l unlimited"):
         gates.current()

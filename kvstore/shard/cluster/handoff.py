@@ -9,23 +9,24 @@ import numpy as np
 
 from kvstore.base.arrays import KEY, Flags, Numbers
 from kvstore.base.rendezvous import RendezvousHash
-from kvstore.shard.cluster.membership import DOWN_AFTER_S, Membership, View
-from kvstore.shard.cluster.migrator import BlockMigrator, Holdings, Pace
+from kvstore.shard.cluster.local_blocks import LocalBlocks
+from kvstore.shard.cluster.membership import DOWN_AFTER_S, Membership, MembershipView
+from kvstore.shard.cluster.migrator import BlockMigrator, RateLimiter
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.control import Credentials
 
 # Within this, every shard and client has heard of a change.
-NEWS_S = 3.0
+PROPAGATION_S = 3.0
 _TICK_S = 0.1
 _RETRY_S = 1.0
 # Past this, blocks that were handed off stay until they are evicted.
-_MOST_WAITING_STEPS = 4096
+_MAX_WAITING_STEPS = 4096
 
 
 class _Owners:
     """The shards that take one tenant's blocks in one view. `me` is our index there, or -1."""
 
-    def __init__(self, view: View, tenant: str, own_id: str) -> None:
+    def __init__(self, view: MembershipView, tenant: str, own_id: str) -> None:
         topology = view.topology(tenant)
         self.members = [member for member in topology.members if not member.leaving]
         self.placement = RendezvousHash(self.members, topology.copies)
@@ -48,29 +49,31 @@ class HandOff:
     def __init__(
         self,
         membership: Membership,
-        holdings: Mapping[str, Holdings],
+        local_blocks: Mapping[str, LocalBlocks],
         credentials: Mapping[str, Credentials],
         bytes_per_s: int,
     ) -> None:
-        self.pace = Pace(bytes_per_s)
+        self.limiter = RateLimiter(bytes_per_s)
         self.waiting_blocks = 0
         self._membership = membership
-        self._couriers = {
-            tenant: BlockMigrator(holdings[tenant], credentials[tenant], self.pace)
-            for tenant in holdings
+        self._migrators = {
+            tenant: BlockMigrator(local_blocks[tenant], credentials[tenant], self.limiter)
+            for tenant in local_blocks
         }
         self._digest = 0
         self._changed_at = self._retry_at = 0.0
         self._settled = self._keeps_blocks = False
-        self._handed_off: deque[tuple[float, Holdings, bytes]] = deque(maxlen=_MOST_WAITING_STEPS)
+        self._handed_off: deque[tuple[float, LocalBlocks, bytes]] = deque(maxlen=_MAX_WAITING_STEPS)
         self._left = threading.Event()
 
     @property
     def hot_blocks(self) -> int:
-        return sum(len(each.holdings.activity.heat.copies) for each in self._couriers.values())
+        return sum(
+            len(each.local_blocks.activity.hot_blocks.copies) for each in self._migrators.values()
+        )
 
     def start(self) -> None:
-        threading.Thread(target=self._work, name="kvstore-hand-off", daemon=True).start()
+        threading.Thread(target=self._handoff_loop, name="kvstore-hand-off", daemon=True).start()
 
     def leave(self, keep_blocks: bool) -> None:
         """A shard that will be back keeps its blocks, and one that drains does not."""
@@ -85,12 +88,12 @@ class HandOff:
     def leave_within(self, timeout_s: float) -> bool:
         """Whether every block has been handed off. Those that are here stay."""
         self.leave(keep_blocks=True)
-        moved_at, sent_blocks = time.monotonic(), self.pace.sent_blocks
+        moved_at, sent_blocks = time.monotonic(), self.limiter.sent_blocks
         give_up_at = moved_at + timeout_s
         while not self.await_left(_TICK_S):
             now = time.monotonic()
-            if self._membership.in_touch or self.pace.sent_blocks != sent_blocks:
-                moved_at, sent_blocks = now, self.pace.sent_blocks
+            if self._membership.connected or self.limiter.sent_blocks != sent_blocks:
+                moved_at, sent_blocks = now, self.limiter.sent_blocks
             # When a whole cluster is stopped, Redis may go before it has told of the others' end.
             if now > min(give_up_at, moved_at + DOWN_AFTER_S):
                 self.leave_now()
@@ -100,14 +103,14 @@ class HandOff:
     def leave_now(self) -> None:
         self._keeps_blocks = True
         self._membership.own.state = pb.GONE
-        self._membership.beat()
+        self._membership.heartbeat()
 
-    def orphaned_tenants(self, view: View) -> list[str]:
+    def orphaned_tenants(self, view: MembershipView) -> list[str]:
         """Those whose blocks no other shard may take."""
         own_id = self._membership.own.id
-        return [each for each in self._couriers if not _Owners(view, each, own_id).has_others]
+        return [each for each in self._migrators if not _Owners(view, each, own_id).has_others]
 
-    def _work(self) -> None:
+    def _handoff_loop(self) -> None:
         own, owners = self._membership.own, {}
         while own.state != pb.GONE:
             time.sleep(_TICK_S)
@@ -117,95 +120,99 @@ class HandOff:
                 self._settled, self._retry_at = False, 0
                 self._handed_off.clear()
                 owners = {
-                    courier: _Owners(view, tenant, own.id)
-                    for tenant, courier in self._couriers.items()
+                    migrator: _Owners(view, tenant, own.id)
+                    for tenant, migrator in self._migrators.items()
                 }
-            self._move(owners)
+            self._migrate_round(owners)
             if own.settled_digest != (settled_digest := self._digest if self._settled else 0):
                 own.settled_digest = settled_digest
                 self._membership.wake()
-            self._let_go()
-            if self._may_go(view):
+            self._drop_handed_off()
+            if self._may_finish_leaving(view):
                 own.state = pb.GONE
-        self._membership.beat()
-        for courier in self._couriers.values() if not self._keeps_blocks else ():
-            courier.holdings.forget(courier.holdings.ranked())
+        self._membership.heartbeat()
+        for migrator in self._migrators.values() if not self._keeps_blocks else ():
+            migrator.local_blocks.forget(migrator.local_blocks.ranked())
         self._left.set()
 
-    def _move(self, owners_by_courier: dict[BlockMigrator, _Owners]) -> None:
+    def _migrate_round(self, owners_by_migrator: dict[BlockMigrator, _Owners]) -> None:
         """After a change or a failure it goes through every block, else through the new ones."""
-        sweeping = not self._settled and time.monotonic() >= self._retry_at
-        working_since, whole = time.thread_time(), True
-        for courier, owners in owners_by_courier.items():
-            courier.start_round(owners.members)
-            keys, are_all = courier.holdings.activity.stored.take()
+        full_pass = not self._settled and time.monotonic() >= self._retry_at
+        working_since, complete = time.thread_time(), True
+        for migrator, owners in owners_by_migrator.items():
+            migrator.start_round(owners.members)
+            keys, are_all = migrator.local_blocks.activity.stored.take()
             if owners.has_others:
-                keys = courier.holdings.ranked() if sweeping else keys
-                whole &= self._place(courier, owners, keys, sweeping) and (are_all or sweeping)
-            self._keep_copies(courier, owners)
-            self._spread_hot_blocks(courier, owners)
-        self._settled = whole and (self._settled or sweeping)
-        if sweeping and not whole:
+                keys = migrator.local_blocks.ranked() if full_pass else keys
+                complete &= self._send_to_owners(migrator, owners, keys, full_pass) and (
+                    are_all or full_pass
+                )
+            self._refresh_copies(migrator, owners)
+            self._copy_hot_blocks(migrator, owners)
+        self._settled = complete and (self._settled or full_pass)
+        if full_pass and not complete:
             worked_s = time.thread_time() - working_since
             self._retry_at = time.monotonic() + max(_RETRY_S, 10 * worked_s)
 
-    def _place(self, courier: BlockMigrator, owners: _Owners, keys: bytes, sweeping: bool) -> bool:
+    def _send_to_owners(
+        self, migrator: BlockMigrator, owners: _Owners, keys: bytes, full_pass: bool
+    ) -> bool:
         """Whether every owner has them now."""
-        whole = True
-        for some, self.waiting_blocks in courier.steps(keys):
+        complete = True
+        for some, self.waiting_blocks in migrator.steps(keys):
             if self._membership.view.digest != self._digest:
                 return False
             shards = owners.of(some)
             strays = (shards != owners.me).all(axis=1)
             # A client that knows the shards has written all the copies of our own blocks.
-            if not sweeping and time.monotonic() - self._changed_at > NEWS_S:
+            if not full_pass and time.monotonic() - self._changed_at > PROPAGATION_S:
                 some, shards, strays = some[strays], shards[strays], strays[strays]
             for member, theirs in owners.others_in(shards):
-                if not courier.send(some[theirs], member):
-                    whole, strays[theirs] = False, False
+                if not migrator.send(some[theirs], member):
+                    complete, strays[theirs] = False, False
             if strays.any():
-                due_at = time.monotonic() + NEWS_S
-                self._handed_off.append((due_at, courier.holdings, some[strays].tobytes()))
-            self._spread_hot_blocks(courier, owners)
-        return whole
+                due_at = time.monotonic() + PROPAGATION_S
+                self._handed_off.append((due_at, migrator.local_blocks, some[strays].tobytes()))
+            self._copy_hot_blocks(migrator, owners)
+        return complete
 
-    def _keep_copies(self, courier: BlockMigrator, owners: _Owners) -> None:
+    def _refresh_copies(self, migrator: BlockMigrator, owners: _Owners) -> None:
         """Reads go to a block's first owner, so on the others it would age as if unused."""
-        keys, _ = courier.holdings.activity.read.take()
-        for some, _ in courier.steps(keys) if owners.placement.copies > 1 else ():
+        keys, _ = migrator.local_blocks.activity.read.take()
+        for some, _ in migrator.steps(keys) if owners.placement.copies > 1 else ():
             shards = owners.of(some)
             ours = (shards == owners.me).any(axis=1)
             for member, theirs in owners.others_in(shards[ours]):
-                courier.send(some[ours][theirs], member, were_read=True)
+                migrator.send(some[ours][theirs], member, were_read=True)
 
-    def _spread_hot_blocks(self, courier: BlockMigrator, owners: _Owners) -> None:
-        heat, spread = courier.holdings.activity.heat, {}
-        for key, copies in heat.take_wanted().items():
+    def _copy_hot_blocks(self, migrator: BlockMigrator, owners: _Owners) -> None:
+        tracker, copied = migrator.local_blocks.activity.hot_blocks, {}
+        for key, copies in tracker.take_wanted().items():
             # Only its first owner decides, though every copy is read.
             if (
                 owners.has_others
                 and (shards := owners.placement.rank(key, copies))[0, 0] == owners.me
             ):
                 for member, _ in owners.others_in(shards):
-                    courier.send(np.frombuffer(key, KEY), member, pb.HOT_COPY)
-                spread[key] = shards.shape[1]
-        if spread or heat.copies:
-            heat.note_spread(spread, time.monotonic())
+                    migrator.send(np.frombuffer(key, KEY), member, pb.HOT_COPY)
+                copied[key] = shards.shape[1]
+        if copied or tracker.copies:
+            tracker.note_copied(copied, time.monotonic())
 
-    def _let_go(self) -> None:
+    def _drop_handed_off(self) -> None:
         """Only once all agree whose they are. Until then their new owner may send them back."""
         membership = self._membership
-        if not membership.in_touch or membership.view.digest != self._digest:
+        if not membership.connected or membership.view.digest != self._digest:
             return
-        keys_by_holdings: dict[Holdings, list[bytes]] = defaultdict(list)
+        keys_by_source: dict[LocalBlocks, list[bytes]] = defaultdict(list)
         while self._handed_off and self._handed_off[0][0] < time.monotonic():
-            _, holdings, keys = self._handed_off.popleft()
-            keys_by_holdings[holdings].append(keys)
+            _, local_blocks, keys = self._handed_off.popleft()
+            keys_by_source[local_blocks].append(keys)
         if membership.own.state == pb.ACTIVE:
-            for holdings, parts in keys_by_holdings.items():
-                holdings.forget(b"".join(parts))  # at once, as each call takes linear time
+            for local_blocks, parts in keys_by_source.items():
+                local_blocks.forget(b"".join(parts))  # at once, as each call takes linear time
 
-    def _may_go(self, view: View) -> bool:
+    def _may_finish_leaving(self, view: MembershipView) -> bool:
         me = view.live.get(self._membership.own.id)
         if not (me and me.state == pb.LEAVING):
             return False
@@ -214,4 +221,4 @@ class HandOff:
         if not self._keeps_blocks and self.orphaned_tenants(view):
             return False
         # Until then, a client may still put here.
-        return self._settled and time.monotonic() - self._changed_at > NEWS_S
+        return self._settled and time.monotonic() - self._changed_at > PROPAGATION_S

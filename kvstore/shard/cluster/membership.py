@@ -22,7 +22,7 @@ from kvstore.shard.purges import Purges, well_formed
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 
-BEAT_S = 0.5
+HEARTBEAT_S = 0.5
 # A shard that has been silent for this long is down, and its copies are made anew.
 DOWN_AFTER_S = 5.0
 _FORGOTTEN_AFTER_MS = 3_600_000
@@ -32,7 +32,7 @@ _log = logging.getLogger("kvstore.shard")
 
 
 @dataclass(frozen=True)
-class View:
+class MembershipView:
     """By id. `digest` changes whenever blocks may have to move."""
 
     live: dict[str, pb.Registration]
@@ -108,7 +108,7 @@ class Membership:
         """`on_contact` gets the tenants that have new purges."""
         self._redis, self.location = open_redis(url)
         self.own = own
-        self.view = View({own.id: own})
+        self.view = MembershipView({own.id: own})
         self.failures = 0
         self._clock = clock
         self._purges = purges
@@ -117,13 +117,13 @@ class Membership:
         self._log = ThrottledLog("kvstore.shard")
         self._lock = threading.Lock()
         self._wake = threading.Event()
-        self._heard_at = self._lenient_until = self._unsure_until = 0.0
+        self._answered_at = self._lenient_until = self._unsure_until = 0.0
         self._superseded = False
         self._shared_purges: dict[str, int] = {}
 
     @property
-    def in_touch(self) -> bool:
-        return self._heard_at > 0 and time.monotonic() - self._heard_at < 4 * BEAT_S
+    def connected(self) -> bool:
+        return self._answered_at > 0 and time.monotonic() - self._answered_at < 4 * HEARTBEAT_S
 
     def learn_purges(self) -> None:
         """Before the shard serves. A wrong password stops the start, and an outage does not."""
@@ -135,14 +135,16 @@ class Membership:
             self._note_failure(error)
 
     def start(self) -> None:
-        if self.in_touch:
-            self.beat()
-        threading.Thread(target=self._keep, name="kvstore-membership", daemon=True).start()
+        if self.connected:
+            self.heartbeat()
+        threading.Thread(
+            target=self._heartbeat_loop, name="kvstore-membership", daemon=True
+        ).start()
 
     def wake(self) -> None:
         self._wake.set()
 
-    def beat(self) -> int:
+    def heartbeat(self) -> int:
         """Tells and learns what is new. Returns Redis's time, or 0 if that is out of reach."""
         try:
             return self._exchange(register=not self._superseded)
@@ -150,15 +152,15 @@ class Membership:
             self._note_failure(error)
             return 0
 
-    def _keep(self) -> None:
+    def _heartbeat_loop(self) -> None:
         while True:
-            self._wake.wait(BEAT_S)
+            self._wake.wait(HEARTBEAT_S)
             self._wake.clear()
-            self.beat()
+            self.heartbeat()
 
     def _note_failure(self, error: Exception) -> None:
         self.failures += 1
-        self._heard_at = 0.0
+        self._answered_at = 0.0
         self._log.warn("redis", f"Redis at {self.location}: {error}. The shards stay as they were")
 
     def _exchange(self, register: bool) -> int:
@@ -182,19 +184,19 @@ class Membership:
             self._on_contact(affected)
             own.purged_as_of_ms = now_ms
             if register or self._superseded:
-                self._follow(_parse(entries), now_ms)
-            self._heard_at = time.monotonic()
+                self._update_view(_parse(entries), now_ms)
+            self._answered_at = time.monotonic()
             if affected:
                 self.wake()
             return now_ms
 
-    def _follow(self, entries: dict[str, pb.Registration], now_ms: int) -> None:
+    def _update_view(self, entries: dict[str, pb.Registration], now_ms: int) -> None:
         own, before = self.own, self.view
         # After an outage, or in a Redis that came back empty, the others have yet to speak.
-        if not self.in_touch or own.id not in entries:
+        if not self.connected or own.id not in entries:
             self._lenient_until = time.monotonic() + DOWN_AFTER_S
-        if not (self.in_touch or before.as_of_ms):  # we have seen no view to stand in for them
-            self._unsure_until = time.monotonic() + 4 * BEAT_S
+        if not (self.connected or before.as_of_ms):  # we have seen no view to stand in for them
+            self._unsure_until = time.monotonic() + 4 * HEARTBEAT_S
         lenient = time.monotonic() < self._lenient_until
 
         def is_fresh(entry: pb.Registration) -> bool:
@@ -215,7 +217,7 @@ class Membership:
             else:
                 down[name] = entry
         as_of_ms = now_ms if time.monotonic() >= self._unsure_until else 0
-        self.view = View(dict(sorted(live.items())[:MAX_SHARDS]), down, as_of_ms)
+        self.view = MembershipView(dict(sorted(live.items())[:MAX_SHARDS]), down, as_of_ms)
         if live.keys() != before.live.keys():
             ids = sorted(live)
             line = f"the cluster has {len(ids)} shard(s): {' '.join(ids)}"

@@ -2,17 +2,15 @@
 
 import time
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 
 from kvstore.base.arrays import KEY, Numbers
 from kvstore.client.buffers import HostBuffers
-from kvstore.client.calls import Origin, probe, write
+from kvstore.client.calls import PutOrigin, probe, write
 from kvstore.client.shard_client import ShardClient
-from kvstore.store.activity import Activity
-from kvstore.store.segment import Headers, sizes_of
-from kvstore.store.views import Views
+from kvstore.shard.cluster.local_blocks import LocalBlocks
+from kvstore.store.segment import sizes_of
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials
@@ -25,24 +23,7 @@ _PUT_BYTES = 8 << 20
 _PUT_S = 0.05
 
 
-class Holdings(Protocol):
-    """One tenant's blocks on this shard."""
-
-    activity: Activity
-
-    def ranked(self) -> bytes:
-        """Every key, the most valuable first. One may come twice."""
-
-    def sizes(self, keys: bytes) -> Numbers:
-        """0 for a block that is not here."""
-
-    def collect(self, keys: bytes) -> tuple[Headers, list[Views]]:
-        """Copies of those that are still here."""
-
-    def forget(self, keys: bytes) -> None: ...
-
-
-class Pace:
+class RateLimiter:
     """What all of a shard's couriers have sent, and their bound."""
 
     def __init__(self, bytes_per_s: int) -> None:
@@ -58,25 +39,27 @@ class Pace:
 
 
 class BlockMigrator:
-    def __init__(self, holdings: Holdings, credentials: Credentials, pace: Pace) -> None:
-        self.holdings = holdings
+    def __init__(
+        self, local_blocks: LocalBlocks, credentials: Credentials, limiter: RateLimiter
+    ) -> None:
+        self.local_blocks = local_blocks
         self._credentials = credentials
-        self._pace = pace
-        self._links: dict[str, ShardClient] = {}
+        self._limiter = limiter
+        self._clients: dict[str, ShardClient] = {}
         self._room_bytes: dict[str, int] = {}
 
     def start_round(self, members: list[pb.Member]) -> None:
         # Past a shard's size, what we send would push out the better blocks that we sent before.
         self._room_bytes = {member.address: member.weight for member in members}
-        for address in self._links.keys() - self._room_bytes.keys():
-            self._links.pop(address).close()
+        for address in self._clients.keys() - self._room_bytes.keys():
+            self._clients.pop(address).close()
 
     def steps(self, keys: bytes) -> Iterator[tuple[np.ndarray, int]]:
         """Those that are here, a few at a time, and how many come after."""
         rest = np.frombuffer(keys, KEY)
         while len(rest):
-            sizes = self.holdings.sizes(rest[:_STEP_KEYS].tobytes())
-            count = max(_fitting(sizes, 10 * self._pace.put_bytes), 16)
+            sizes = self.local_blocks.sizes(rest[:_STEP_KEYS].tobytes())
+            count = max(_fitting(sizes, 10 * self._limiter.put_bytes), 16)
             some, rest = rest[:count][sizes[:count] != 0], rest[count:]
             yield some[np.sort(np.unique(some, return_index=True)[1])], len(rest)
 
@@ -88,35 +71,38 @@ class BlockMigrator:
         were_read: bool = False,
     ) -> bool:
         """Those that the shard lacks. False if it did not answer."""
-        if not (link := self._links.get(to.address)):
+        if not (shard := self._clients.get(to.address)):
             # Over shm we would map every peer's whole arena.
-            link = ShardClient(Address.parse(to.address), "tcp", self._credentials, _TIMEOUT_S)
-            self._links[to.address] = link
-        present = probe(link, b"", keys.tobytes(), Deadline.allowing(_TIMEOUT_S), were_read)
+            shard = ShardClient(Address.parse(to.address), "tcp", self._credentials, _TIMEOUT_S)
+            self._clients[to.address] = shard
+        present = probe(shard, b"", keys.tobytes(), Deadline.allowing(_TIMEOUT_S), were_read)
         if present is None:
             return False
         rest = keys[~present]
         while len(rest) and self._room_bytes[to.address] > 0:
-            count = _fitting(self.holdings.sizes(rest.tobytes()), self._pace.put_bytes)
-            (headers, blocks), rest = self.holdings.collect(rest[:count].tobytes()), rest[count:]
+            count = _fitting(self.local_blocks.sizes(rest.tobytes()), self._limiter.put_bytes)
+            (headers, blocks), rest = (
+                self.local_blocks.copy_blocks(rest[:count].tobytes()),
+                rest[count:],
+            )
             sizes = sizes_of(headers)
-            self._pace.wait_for(size_bytes := int(sizes.sum()))
+            self._limiter.wait_for(size_bytes := int(sizes.sum()))
             stored = write(
-                link,
+                shard,
                 headers["key"].tobytes(),
                 HostBuffers([block for [block] in blocks], sizes),
                 np.arange(len(sizes)),
-                Origin(labels=headers["label"], kind=kind),
+                PutOrigin(labels=headers["label"], kind=kind),
                 Deadline.allowing(_TIMEOUT_S, size_bytes),
             )
-            self._pace.sent_blocks += stored
-            self._pace.sent_bytes += int(sizes[:stored].sum())
+            self._limiter.sent_blocks += stored
+            self._limiter.sent_bytes += int(sizes[:stored].sum())
             self._room_bytes[to.address] -= size_bytes
-            if stored < len(sizes) and not link.transport:  # else they do not fit there
+            if stored < len(sizes) and not shard.transport:  # else they do not fit there
                 return False
         return True
 
 
-def _fitting(sizes: Numbers, most_bytes: int) -> int:
+def _fitting(sizes: Numbers, max_bytes: int) -> int:
     """At least one."""
-    return max(int(sizes.cumsum().searchsorted(most_bytes, "right")), 1)
+    return max(int(sizes.cumsum().searchsorted(max_bytes, "right")), 1)

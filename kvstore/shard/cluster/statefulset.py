@@ -13,7 +13,7 @@ from kvstore.base.malformed import MALFORMED
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _TIMEOUT_S = 2.0
-_MOST_REPLY_BYTES = 1 << 16
+_MAX_REPLY_BYTES = 1 << 16
 
 
 class Pod(NamedTuple):
@@ -43,7 +43,7 @@ class Pod(NamedTuple):
                 api.request("GET", path, headers={"Authorization": f"Bearer {token}"})
                 if (reply := api.getresponse()).status != 200:
                     raise OSError(f"{reply.status} {reply.reason} for {path}")
-                scale = json.loads(reply.read(_MOST_REPLY_BYTES))
+                scale = json.loads(reply.read(_MAX_REPLY_BYTES))
             return self.ordinal < int(scale["spec"].get("replicas", 0))  # 0 is left out
         except (HTTPException, *MALFORMED) as error:
             raise OSError(f"{host} does not answer as Kubernetes does: {error!r}") from None

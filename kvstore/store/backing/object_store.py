@@ -46,7 +46,7 @@ def open_store(url: str, tenant: str = "") -> ObjectStore:
     if parts.scheme == "file" and parts.netloc in ("", "localhost") and parts.path[:1] == "/":
         return SharedFolder(Path(unquote(parts.path), folder))
     if parts.scheme == "s3" and parts.netloc:
-        from kvstore.store.backing.s3 import Bucket  # boto3 is slow to import
+        from kvstore.store.backing.s3 import S3Bucket  # boto3 is slow to import
 
-        return Bucket(parts.netloc, f"{parts.path.strip('/')}/{folder}/".lstrip("/"))
+        return S3Bucket(parts.netloc, f"{parts.path.strip('/')}/{folder}/".lstrip("/"))
     raise ValueError(f"--backing must be like file:///mnt/kv or s3://bucket/prefix, not {url!r}")

@@ -33,7 +33,7 @@ _CONFIG = Config(
 )
 
 
-class Bucket:
+class S3Bucket:
     def __init__(self, bucket: str, prefix: str) -> None:
         self._bucket = bucket
         self._prefix = prefix

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from kvstore.store.direct_io import File
+from kvstore.store.direct_io import DirectFile
 from kvstore.store.segment import NAME
 from kvstore.store.views import Views
 
@@ -40,14 +40,14 @@ class SharedFolder:
                         os.unlink(entry.path)
 
     def read(self, name: str, offset: int, views: Views) -> None:
-        with File(self._path / name) as file:
+        with DirectFile(self._path / name) as file:
             file.read(offset, views)
 
     def write(self, name: str, content: memoryview) -> None:
         partial = self._path / (name + _PARTIAL)
         try:
             # Other shards may run as other users of one group.
-            with File(partial, os.O_WRONLY | os.O_CREAT, 0o660) as file:
+            with DirectFile(partial, os.O_WRONLY | os.O_CREAT, 0o660) as file:
                 file.write(0, [content])
                 file.finish(len(content))
             partial.rename(self._path / name)

@@ -21,7 +21,7 @@ from kvstore.base.throttled_log import ThrottledLog
 from kvstore.store import segment as seg
 from kvstore.store import views as v
 from kvstore.store.backing.object_store import ObjectStore
-from kvstore.store.catalogue import Catalogue, Run
+from kvstore.store.catalogue import Catalogue, RecordRun
 from kvstore.store.lower_tier import TierCounters, WriteOutcome
 from kvstore.store.segment import Headers, Segment
 from kvstore.store.views import Views
@@ -31,16 +31,16 @@ DEFAULT_AGE_S = 7 * 86_400
 _POLL_S = 1.0
 # A poll lists the names of the last two minutes. Listing them all gets this share of the time.
 _RECENT_US = 120_000_000
-_FULL_LISTING_SHARE = 0.05
+_FULL_LISTING_FRACTION = 0.05
 _START_WAIT_S = 1.5
 _SILENCE_S = 10.0
-_MOST_PAUSE_S = 8.0
+_MAX_PAUSE_S = 8.0
 _INDEXES_AT_ONCE = 8
 _INDEXES_PER_POLL = 1024
 
 
 @dataclass(frozen=True)
-class Bounds:
+class BackingBounds:
     size_bytes: int | None = None
     age_s: float | None = None
 
@@ -53,27 +53,31 @@ class BackingTier:
     linger_s = 0.2
 
     def __init__(
-        self, store: ObjectStore, location: str, bounds: Bounds, retention: Retention | None = None
+        self,
+        store: ObjectStore,
+        location: str,
+        bounds: BackingBounds,
+        retention: Retention | None = None,
     ) -> None:
         self.counts = TierCounters()
         self.catalogue = Catalogue(retention or Retention())
         self._store = store
         self._location = location
-        self._bounds = bounds if bounds != Bounds() else Bounds(age_s=DEFAULT_AGE_S)
+        self._bounds = bounds if bounds != BackingBounds() else BackingBounds(age_s=DEFAULT_AGE_S)
         self.write_bytes = min(self.write_bytes, (bounds.size_bytes or 1 << 62) // 16)
         self._log = ThrottledLog("kvstore.shard")
         self._lock = threading.Lock()
         self._segments: SortedDict[str, Segment] = SortedDict()
         self._unread: set[Segment] = set()
-        self._doomed: set[Segment] = set()
+        self._condemned: set[Segment] = set()
         self._purged_at = self._listed_all_at = 0.0
         self._used_bytes = self._named_blocks = self._rewrite_before_us = 0
-        self._heard_at = -math.inf
+        self._answered_at = -math.inf
         self._paused_until = self._pause_s = self._list_all_at = 0.0
         self._refusal: OSError | None = None
         self._polled, self._wake = threading.Event(), threading.Event()
         self._closed = False
-        threading.Thread(target=self._follow, daemon=True).start()
+        threading.Thread(target=self._poll_loop, daemon=True).start()
         self._polled.wait(_START_WAIT_S)
         if self._refusal:
             self.close()
@@ -81,7 +85,7 @@ class BackingTier:
 
     @property
     def readable(self) -> bool:
-        return time.monotonic() - self._heard_at < _SILENCE_S
+        return time.monotonic() - self._answered_at < _SILENCE_S
 
     @property
     def writable(self) -> bool:
@@ -106,9 +110,9 @@ class BackingTier:
         return outcome
 
     def sweep(self, purged: bool) -> int:
-        blocks, doomed = self.catalogue.sweep(purged)
+        blocks, condemned = self.catalogue.sweep(purged)
         self.counts.add(removed_blocks=blocks)
-        self._doom(*doomed)
+        self._condemn(*condemned)
         if purged:
             self._purged_at = time.monotonic()
             self._wake.set()
@@ -117,9 +121,9 @@ class BackingTier:
     @property
     def erasing(self) -> bool:
         unknown = self._unread or self._listed_all_at < self._purged_at
-        return bool(self._doomed or (self._purged_at and unknown))
+        return bool(self._condemned or (self._purged_at and unknown))
 
-    def read(self, run: Run, blocks: list[Views]) -> Flags:
+    def read(self, run: RecordRun, blocks: list[Views]) -> Flags:
         segment, whole = run.segment, np.zeros(len(blocks), np.bool_)
         try:
             whole = seg.read_run(partial(self._store.read, segment.name), run.headers, blocks)
@@ -132,7 +136,9 @@ class BackingTier:
             self._wake.set()
         else:
             if not whole.all():
-                self._note_damage(segment, self.catalogue.lose(segment, run.headers[~whole]))
+                self._note_damage(
+                    segment, self.catalogue.drop_damaged(segment, run.headers[~whole])
+                )
         return whole
 
     def status(self) -> pb.TierStatus:
@@ -146,9 +152,9 @@ class BackingTier:
         self._closed = True
         self._wake.set()
 
-    def _doom(self, *segments: Segment) -> None:
+    def _condemn(self, *segments: Segment) -> None:
         with self._lock:
-            self._doomed.update(each for each in segments if each.doomed and not each.dropped)
+            self._condemned.update(each for each in segments if each.condemned and not each.dropped)
 
     def _upload(
         self, headers: Headers, blocks: list[Views], intact: Callable[[], bool]
@@ -171,17 +177,17 @@ class BackingTier:
         except OSError as error:
             self._note_error("write to", error)
             if self.writable:
-                self._pause_s = min(2 * self._pause_s or 0.25, _MOST_PAUSE_S)
+                self._pause_s = min(2 * self._pause_s or 0.25, _MAX_PAUSE_S)
                 self._paused_until = time.monotonic() + self._pause_s
             return WriteOutcome.TRY_AGAIN
         self._pause_s = 0
         self.catalogue.add(segment := self._enter(segment), headers)
-        self._doom(segment)
+        self._condemn(segment)
         if self._over_bounds():
             self._wake.set()
         return WriteOutcome.WRITTEN
 
-    def _follow(self) -> None:
+    def _poll_loop(self) -> None:
         while not self._closed:
             self._wake.clear()
             progressed = False
@@ -190,7 +196,7 @@ class BackingTier:
                 self._trim()
                 progressed = self._read_indexes()
             except OSError as error:
-                self._heard_at = -math.inf
+                self._answered_at = -math.inf
                 if isinstance(error, PermissionError) and not self._polled.is_set():
                     self._refusal = error
                 else:
@@ -206,16 +212,16 @@ class BackingTier:
         with self._lock:
             unseen = {name: self._segments[name] for name in self._segments.irange(minimum=after)}
         for name, size_bytes in self._store.names(after):
-            self._hear()
+            self._note_progress()
             unseen.pop(name, None)
             if name not in self._segments and _could_be_ours(name, size_bytes):
                 self._enter(Segment(name, size_bytes), unread=True)
         for segment in unseen.values():
             self._forget(segment)
-        self._heard_at = time.monotonic()
+        self._answered_at = time.monotonic()
         if full:
             self._listed_all_at = started
-            self._list_all_at = started + (self._heard_at - started) / _FULL_LISTING_SHARE
+            self._list_all_at = started + (self._answered_at - started) / _FULL_LISTING_FRACTION
 
     def _trim(self) -> None:
         while not self._closed and (oldest := self._over_bounds()):
@@ -224,7 +230,7 @@ class BackingTier:
             except OSError as error:
                 self._note_error("delete from", error)
                 break
-            self._hear()
+            self._note_progress()
             self._forget(oldest)
 
         # The oldest go first, so a block that is still read is written anew before its turn.
@@ -239,8 +245,8 @@ class BackingTier:
     def _over_bounds(self) -> Segment | None:
         """The next segment that must go."""
         with self._lock:
-            if self._doomed:
-                return next(iter(self._doomed))
+            if self._condemned:
+                return next(iter(self._condemned))
             if not self._segments:
                 return None
             oldest = self._segments.peekitem(0)[1]
@@ -260,7 +266,7 @@ class BackingTier:
                 if headers is not None:
                     self.catalogue.add(segment, headers, replace=segment.begun_at_us > recent_us)
                     self.counts.add(recovered_blocks=len(headers))
-                    self._doom(segment)
+                    self._condemn(segment)
                     with self._lock:
                         self._unread.discard(segment)
                     progressed = True
@@ -279,7 +285,7 @@ class BackingTier:
         except OSError as error:
             self._note_error("read from", error)
             return None
-        self._hear()
+        self._note_progress()
         return headers
 
     def _enter(self, segment: Segment, unread: bool = False) -> Segment:
@@ -298,17 +304,17 @@ class BackingTier:
             if self._segments.get(segment.name) is not segment:
                 return
             del self._segments[segment.name]
-            self._doomed.discard(segment)
+            self._condemned.discard(segment)
             self._unread.discard(segment)
             self._used_bytes -= segment.size_bytes
             self._named_blocks -= _credible_blocks(segment)
             blocks = self.catalogue.drop(segment)
         self.counts.add(evicted_blocks=blocks if evicted else 0)
 
-    def _hear(self) -> None:
+    def _note_progress(self) -> None:
         """A long piece of work is no silence."""
         if self.readable:
-            self._heard_at = time.monotonic()
+            self._answered_at = time.monotonic()
 
     def _note_error(self, doing: str, error: OSError) -> None:
         self.counts.add(io_errors=1)

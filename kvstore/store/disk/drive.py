@@ -12,8 +12,8 @@ import numpy as np
 
 from kvstore.base.throttled_log import ThrottledLog
 from kvstore.store import segment as seg
-from kvstore.store.direct_io import File
-from kvstore.store.disk.folder import Folder
+from kvstore.store.direct_io import DirectFile
+from kvstore.store.disk.folder import DriveFolder
 from kvstore.store.disk.ranking import RankedCatalogue
 from kvstore.store.disk.write_budget import WriteBudget
 from kvstore.store.lower_tier import TierCounters
@@ -23,7 +23,7 @@ from kvstore.wire import shard_pb2 as pb
 
 _SEGMENTS_PER_DRIVE = 64
 # A crash leaves the open segment to be read whole.
-_MOST_SEGMENT_BYTES = 256 << 20
+_MAX_SEGMENT_BYTES = 256 << 20
 # The ledger and the folder's own blocks: this much, and a page for each segment.
 _OVERHEAD_BYTES = 4 * PAGE_BYTES
 # Room that only a reclaim may use, to move blocks into.
@@ -41,20 +41,20 @@ class DiskSegment(Segment):
 
     def read(self, offset: int, views: Views) -> None:
         # Opened for each read, so that a deleted file is noticed and frees its space at once.
-        with File(self.drive.folder.path / self.name) as file:
+        with DirectFile(self.drive.folder.path / self.name) as file:
             file.read(offset, views)
 
 
 @dataclass(eq=False)
-class _Open:
+class _OpenSegment:
     segment: DiskSegment
-    file: File
+    file: DirectFile
     end: int = 0
-    allotted_blocks: int = 0
+    allocated_blocks: int = 0
     written_blocks: int = 0
     batches: list[Headers] = field(default_factory=list)
     # Each write under way, and one for being the segment that takes the next.
-    holds: int = 1
+    references: int = 1
 
 
 class NoRoomError(Exception):
@@ -64,21 +64,21 @@ class NoRoomError(Exception):
 class Drive:
     def __init__(
         self,
-        folder: Folder,
+        folder: DriveFolder,
         capacity_bytes: int,
         bytes_per_day: int | None,
-        budget_share: float,
+        budget_fraction: float,
         catalogue: RankedCatalogue,
         counts: TierCounters,
     ) -> None:
         self.folder = folder
         self.capacity_bytes = min(capacity_bytes, folder.filesystem_bytes or capacity_bytes)
         self.segment_bytes = min(
-            paged(self.capacity_bytes // _SEGMENTS_PER_DRIVE), _MOST_SEGMENT_BYTES
+            paged(self.capacity_bytes // _SEGMENTS_PER_DRIVE), _MAX_SEGMENT_BYTES
         )
         rated_bytes = _DRIVE_WRITES_PER_DAY * max(folder.filesystem_bytes, capacity_bytes)
         self.budget = WriteBudget(
-            int((bytes_per_day or rated_bytes) * budget_share), *folder.ledger.spent
+            int((bytes_per_day or rated_bytes) * budget_fraction), *folder.ledger.spent
         )
         self.used_bytes = _OVERHEAD_BYTES
         self._catalogue = catalogue
@@ -86,8 +86,8 @@ class Drive:
         self._log = ThrottledLog("kvstore.shard")
         self._changed = threading.Condition()
         self._sealed: dict[str, DiskSegment] = {}
-        self._doomed: set[DiskSegment] = set()  # until they are deleted
-        self._open: _Open | None = None
+        self._condemned: set[DiskSegment] = set()  # until they are deleted
+        self._open: _OpenSegment | None = None
         self._wanted_bytes = self._io_errors = self._full_at_bytes = 0
         self._paused_until = self._full_until = 0.0
         self._closed = False
@@ -103,15 +103,15 @@ class Drive:
         """A segment that an earlier run left."""
         self._sealed[segment.name] = segment
         self.used_bytes += segment.size_bytes + PAGE_BYTES
-        if segment.doomed:
-            self._doomed.add(segment)
+        if segment.condemned:
+            self._condemned.add(segment)
         self.folder.ledger.note_blocks(segment, blocks)
 
     def append(
         self, headers: Headers, blocks: list[Views], intact: Callable[[], bool], moving: bool
     ) -> bool:
         """Whether the blocks were still intact. Raises NoRoomError or OSError."""
-        target, offset = self._allot(headers, moving)
+        target, offset = self._allocate(headers, moving)
         try:
             self._catalogue.announce(target.segment, headers)
             target.file.write(offset, seg.pack_batch(headers, blocks, target.segment, offset))
@@ -128,19 +128,19 @@ class Drive:
             self._retire(target)
             raise
         finally:
-            if target.segment.doomed:
-                self.doom(target.segment)
-            self._let_go(target)
+            if target.segment.condemned:
+                self.condemn(target.segment)
+            self._drop_reference(target)
 
     @property
     def erasing(self) -> bool:
-        return bool(self._doomed)
+        return bool(self._condemned)
 
-    def doom(self, segment: DiskSegment) -> None:
+    def condemn(self, segment: DiskSegment) -> None:
         with self._changed:
             if segment.dropped:
                 return
-            self._doomed.add(segment)
+            self._condemned.add(segment)
             self._changed.notify_all()
             target = self._open
         if target and target.segment is segment:
@@ -161,17 +161,17 @@ class Drive:
         def is_due() -> bool:
             wanted_bytes = max(self._wanted_bytes, self.segment_bytes + PAGE_BYTES)
             short = self._room_bytes(moving=False) < wanted_bytes or too_many_blocks()
-            return bool(self._closed or (short and self._sealed) or next_doomed())
+            return bool(self._closed or (short and self._sealed) or next_condemned())
 
-        def next_doomed() -> DiskSegment | None:
-            return next((each for each in self._doomed if each.name in self._sealed), None)
+        def next_condemned() -> DiskSegment | None:
+            return next((each for each in self._condemned if each.name in self._sealed), None)
 
         with self._changed:
             self._changed.wait_for(is_due)
             if self._closed:
                 return None
-            if doomed := next_doomed():
-                return doomed
+            if condemned := next_condemned():
+                return condemned
             sealed = list(self._sealed.values())
         cheapest = self._catalogue.cheapest(sealed)
         assert isinstance(cheapest, DiskSegment)
@@ -183,11 +183,11 @@ class Drive:
             if segment.dropped:
                 return 0
             count = self._catalogue.drop(segment)
-            self.folder.ledger.strike(segment)
+            self.folder.ledger.remove(segment)
             was_sealed = self._sealed.pop(segment.name, None)
             target = self._open
         if was_sealed:
-            self._unlink(segment, recycle and not (self._has_spare or segment.doomed))
+            self._unlink(segment, recycle and not (self._has_spare or segment.condemned))
         elif target and target.segment is segment:
             self._retire(target)
         return count
@@ -217,7 +217,7 @@ class Drive:
         if target:
             self._retire(target)
 
-    def _allot(self, headers: Headers, moving: bool) -> tuple[_Open, int]:
+    def _allocate(self, headers: Headers, moving: bool) -> tuple[_OpenSegment, int]:
         size_bytes = seg.batch_bytes(headers)
         file_bytes = max(self.segment_bytes, size_bytes + seg.index_bytes(len(headers)))
         give_up_at = time.monotonic() + (0 if moving else _ROOM_WAIT_S)
@@ -238,15 +238,15 @@ class Drive:
                         raise NoRoomError
                 target, offset = self._open, self._open.end
                 target.end += size_bytes
-                target.allotted_blocks += len(headers)
-                target.holds += 1
+                target.allocated_blocks += len(headers)
+                target.references += 1
                 self._spend(size_bytes)
                 return target, offset
         finally:
             if full:
-                self._let_go(full)
+                self._drop_reference(full)
 
-    def _begin(self, file_bytes: int) -> _Open | None:
+    def _begin(self, file_bytes: int) -> _OpenSegment | None:
         """None if the filesystem is full before we are, and the log must make do with less."""
         segment = DiskSegment(seg.new_name(), file_bytes, drive=self)
         path = self.folder.path / segment.name
@@ -254,7 +254,7 @@ class Drive:
             self._has_spare = False
             with suppress(FileNotFoundError):
                 self.folder.spare.rename(path)
-        file = File(path, os.O_WRONLY | os.O_CREAT)
+        file = DirectFile(path, os.O_WRONLY | os.O_CREAT)
         try:
             file.allocate(file_bytes)
         except OSError as error:
@@ -269,7 +269,7 @@ class Drive:
         self.used_bytes += file_bytes + PAGE_BYTES
         self._wanted_bytes = 0
         self._changed.notify_all()
-        return _Open(segment, file)
+        return _OpenSegment(segment, file)
 
     def _room_bytes(self, moving: bool) -> int:
         full = time.monotonic() < self._full_until
@@ -281,18 +281,18 @@ class Drive:
         self.budget.spend(size_bytes)
         self.folder.ledger.note_spent(*self.budget.spent)
 
-    def _retire(self, target: _Open) -> None:
+    def _retire(self, target: _OpenSegment) -> None:
         """No later write goes to it."""
         with self._changed:
             if self._open is not target:
                 return
             self._open = None
-        self._let_go(target)
+        self._drop_reference(target)
 
-    def _let_go(self, target: _Open) -> None:
+    def _drop_reference(self, target: _OpenSegment) -> None:
         with self._changed:
-            target.holds -= 1
-            if target.holds:
+            target.references -= 1
+            if target.references:
                 return
         segment = target.segment
         size_bytes = self._seal(target)
@@ -307,7 +307,7 @@ class Drive:
             self._catalogue.drop(segment)
         self._unlink(segment)
 
-    def _seal(self, target: _Open) -> int:
+    def _seal(self, target: _OpenSegment) -> int:
         """Returns the size of the file."""
         headers = np.concatenate([np.zeros(0, HEADER), *target.batches])
         try:
@@ -332,11 +332,11 @@ class Drive:
         with self._changed:
             self.used_bytes -= segment.size_bytes + PAGE_BYTES
             self._has_spare |= recycle
-            self._doomed.discard(segment)
+            self._condemned.discard(segment)
             self._changed.notify_all()
 
 
-def seal(file: File, segment: Segment, headers: Headers, end: int) -> int:
+def seal(file: DirectFile, segment: Segment, headers: Headers, end: int) -> int:
     """Ends the file in its index, and returns its size."""
     index = seg.pack_index(headers[headers["offset"].argsort()], segment)
     file.write(end, [index])
@@ -344,6 +344,6 @@ def seal(file: File, segment: Segment, headers: Headers, end: int) -> int:
     return end + len(index)
 
 
-def _fits(target: _Open, size_bytes: int, blocks: int) -> bool:
-    index_bytes = seg.index_bytes(target.allotted_blocks + blocks)
+def _fits(target: _OpenSegment, size_bytes: int, blocks: int) -> bool:
+    index_bytes = seg.index_bytes(target.allocated_blocks + blocks)
     return target.end + size_bytes + index_bytes <= target.segment.size_bytes

@@ -9,17 +9,17 @@ from pathlib import Path
 from xxhash import xxh3_64_intdigest
 
 from kvstore.base.limits import MAX_BLOCKS
-from kvstore.store.direct_io import File
+from kvstore.store.direct_io import DirectFile
 from kvstore.store.segment import FORMAT, FORMAT_NAME, NAME, Segment
 
-MEMO = "kvstore-memo"
+METADATA_FILE = "kvstore-memo"
 _LEDGER = "kvstore-ledger"
 _SPARE = "kvstore-spare"
 _ROW = struct.Struct("<QQQ")
-_MOST_LEDGER_BYTES = 64 << 20
+_MAX_LEDGER_BYTES = 64 << 20
 
 
-class Folder:
+class DriveFolder:
     """Locked until the process ends. Only files with names of ours are ever written or deleted."""
 
     def __init__(self, path: Path) -> None:
@@ -29,7 +29,7 @@ class Folder:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._check_owner(set(os.listdir(path)))
-            with File(path / FORMAT_NAME, os.O_RDONLY | os.O_CREAT) as marker:
+            with DirectFile(path / FORMAT_NAME, os.O_RDONLY | os.O_CREAT) as marker:
                 self.direct = marker.direct
             self.spare.unlink(missing_ok=True)
             self.ledger = Ledger(path / _LEDGER)
@@ -61,7 +61,7 @@ class Folder:
                 f"format {FORMAT}: upgrade kvstore, or give --disk another folder"
             )
         strangers = {name for name in names if not NAME.fullmatch(name)}
-        strangers -= {MEMO, _LEDGER, _SPARE, "lost+found"}
+        strangers -= {METADATA_FILE, _LEDGER, _SPARE, "lost+found"}
         if strangers and FORMAT_NAME not in names:
             raise ValueError(
                 f"{self.path} holds {min(strangers)!r}, so it is not a kvstore folder: "
@@ -79,7 +79,7 @@ class Ledger:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         content = b""
         with suppress(OSError):
-            content = os.pread(self._descriptor, min(path.stat().st_size, _MOST_LEDGER_BYTES), 0)
+            content = os.pread(self._descriptor, min(path.stat().st_size, _MAX_LEDGER_BYTES), 0)
         rows = [
             (first, second) if check == _check(first, second) else (0, 0)
             for first, second, check in _ROW.iter_unpack(
@@ -105,7 +105,7 @@ class Ledger:
             rows[segment.nonce] = spare.pop() if spare else len(rows) + 1
         self._write(rows[segment.nonce], segment.nonce, blocks)
 
-    def strike(self, segment: Segment) -> None:
+    def remove(self, segment: Segment) -> None:
         if row := self._row_by_nonce.pop(segment.nonce, 0):
             self._write(row, 0, 0)
             self._spare_rows.append(row)

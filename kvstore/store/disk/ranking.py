@@ -13,9 +13,9 @@ from kvstore.store.segment import HEADER, Headers, Segment
 
 # The policy keeps this share of a drive. So a reclaim frees at least a quarter of a segment, and
 # blocks that are never read again are gone by the time that theirs is the oldest.
-_VALUED_SHARE = 0.75
+_LIVE_FRACTION = 0.75
 # Below this the oldest segment goes first, or a few hot blocks would keep a dead one for ever.
-_CHEAP_SHARE = 0.25
+_CHEAP_FRACTION = 0.25
 _VICTIMS_PER_STEP = 1024
 
 
@@ -31,7 +31,7 @@ class RankedCatalogue(Catalogue):
         self._last_rank = 0
         self._rank_by_slot: Numbers = np.zeros(1, np.int64)  # order of admission, or 0
         # Bytes of records, without the padding that a move would only write again.
-        self._valued_by_segment: Numbers = np.zeros(1, np.int64)
+        self._live_bytes_by_segment: Numbers = np.zeros(1, np.int64)
         self._written_by_segment: Numbers = np.zeros(1, np.int64)
 
     def rank(self, headers: Headers) -> None:
@@ -57,28 +57,28 @@ class RankedCatalogue(Catalogue):
         numbers = np.array([segment.number for segment in segments])
         while True:
             with self._lock:  # in steps, as lookups wait for this lock
-                valued, written = (
-                    self._valued_by_segment[numbers],
+                live, written = (
+                    self._live_bytes_by_segment[numbers],
                     self._written_by_segment[numbers],
                 )
-                excess_bytes = int(valued.sum() - _VALUED_SHARE * written.sum())
-                if excess_bytes <= 0 or not self._give_up(excess_bytes):
-                    return segments[int(np.maximum(valued / (written + 1), _CHEAP_SHARE).argmin())]
+                excess_bytes = int(live.sum() - _LIVE_FRACTION * written.sum())
+                if excess_bytes <= 0 or not self._evict(excess_bytes):
+                    return segments[int(np.maximum(live / (written + 1), _CHEAP_FRACTION).argmin())]
 
     def ranked(self) -> bytes:
         """Every key, the most valuable first."""
         with self._lock:
             order, key_by_slot = self._policy.ranking(), self._index.key_by_slot.copy()
             here = self._segment_by_slot != 0
-            given_up = (here & (self._rank_by_slot == 0)).nonzero()[0]
+            evicted = (here & (self._rank_by_slot == 0)).nonzero()[0]
         slots = np.fromiter(order, np.int64)
-        return key_by_slot.take(np.concatenate((slots[here[slots]], given_up))).tobytes()
+        return key_by_slot.take(np.concatenate((slots[here[slots]], evicted))).tobytes()
 
-    def valued(self, segment: Segment) -> Headers:
+    def live_records(self, segment: Segment) -> Headers:
         """In the order of the file. A doomed segment does not go for room, so there it is all."""
         with self._lock:
             slots = self._slots_of(segment)
-            kept = (self._rank_by_slot[slots] != 0) | segment.doomed
+            kept = (self._rank_by_slot[slots] != 0) | segment.condemned
             headers: Headers = self._header_by_slot[slots[kept]]
         return headers[headers["offset"].argsort()]
 
@@ -101,7 +101,7 @@ class RankedCatalogue(Catalogue):
         ranks = self._last_rank + 1 + np.arange(len(slots))
         self._last_rank += len(slots)
         self._rank_by_slot[slots] = ranks
-        self._value(slots, +1)
+        self._count_live(slots, +1)
         # Clients name the parents, and a ring of them would never be given up.
         parents = self._parents(slots)
         parents[self._rank_by_slot[parents] >= ranks] = 0
@@ -111,7 +111,7 @@ class RankedCatalogue(Catalogue):
     def _parents(self, slots: Numbers) -> Numbers:
         return self._index.find(self._header_by_slot["parent"][slots].tobytes())
 
-    def _give_up(self, wanted_bytes: int) -> bool:
+    def _evict(self, wanted_bytes: int) -> bool:
         sizes = self._header_by_slot["size"]
         victims = []
         for slot in self._policy.victims():
@@ -120,22 +120,22 @@ class RankedCatalogue(Catalogue):
             if wanted_bytes <= 0 or len(victims) == _VICTIMS_PER_STEP:
                 break
         slots = np.array(victims, np.int64)
-        self._value(slots, -1)
+        self._count_live(slots, -1)
         self._rank_by_slot[slots] = 0
-        self._let_go(slots[self._segment_by_slot[slots] == 0])
+        self._release_slots(slots[self._segment_by_slot[slots] == 0])
         return bool(victims)
 
     def _clear(self, slots: Numbers) -> tuple[int, list[Segment]]:
         ranked = slots[self._rank_by_slot[slots] != 0]
         if len(ranked):
             self._policy.discard(ranked.tolist())
-            self._value(ranked, -1)
+            self._count_live(ranked, -1)
             self._rank_by_slot[ranked] = 0
         return super()._clear(slots)
 
     def _enter(self, segment: Segment) -> None:
         super()._enter(segment)
-        self._valued_by_segment = widened(self._valued_by_segment, segment.number)
+        self._live_bytes_by_segment = widened(self._live_bytes_by_segment, segment.number)
         self._written_by_segment = widened(self._written_by_segment, segment.number)
         self._written_by_segment[segment.number] = 0
 
@@ -143,17 +143,17 @@ class RankedCatalogue(Catalogue):
         super()._widen(slot)
         self._rank_by_slot = widened(self._rank_by_slot, slot)
 
-    def _let_go(self, slots: Numbers) -> None:
-        super()._let_go(slots[self._rank_by_slot[slots] == 0])
+    def _release_slots(self, slots: Numbers) -> None:
+        super()._release_slots(slots[self._rank_by_slot[slots] == 0])
 
     def _count(self, slots: Numbers, sign: int) -> None:
         super()._count(slots, sign)
-        self._value(slots[self._rank_by_slot[slots] != 0], sign)
+        self._count_live(slots[self._rank_by_slot[slots] != 0], sign)
 
-    def _value(self, slots: Numbers, sign: int) -> None:
+    def _count_live(self, slots: Numbers, sign: int) -> None:
         slots = slots[self._segment_by_slot[slots] != 0]
         record_bytes = _record_bytes(self._header_by_slot["size"][slots])
-        np.add.at(self._valued_by_segment, self._segment_by_slot[slots], sign * record_bytes)
+        np.add.at(self._live_bytes_by_segment, self._segment_by_slot[slots], sign * record_bytes)
 
 
 def _record_bytes(sizes: np.ndarray) -> Numbers:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from kvstore.store import segment as seg
-from kvstore.store.direct_io import File
+from kvstore.store.direct_io import DirectFile
 from kvstore.store.disk.drive import DiskSegment, Drive, seal
 from kvstore.store.disk.ranking import RankedCatalogue
 from kvstore.store.lower_tier import TierCounters
@@ -59,7 +59,7 @@ def _salvage(segment: DiskSegment) -> tuple[Headers, int]:
         if scan.failed_reads:  # they may succeed another time, so the file stays as it is
             raise OSError(f"{scan.failed_reads} reads of {segment.name} failed")
         end = paged(int((whole["offset"] + seg.sizes_of(whole)).max(initial=0)))
-        with File(segment.drive.folder.path / segment.name, os.O_WRONLY) as file:
+        with DirectFile(segment.drive.folder.path / segment.name, os.O_WRONLY) as file:
             segment.size_bytes = seal(file, segment, whole, end)
     except OSError as error:
         segment.drive.note_error("salvage a segment", error)

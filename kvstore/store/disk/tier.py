@@ -15,9 +15,9 @@ from kvstore.base.units import format_size
 from kvstore.eviction.policy import Policy
 from kvstore.store import segment as seg
 from kvstore.store import views as v
-from kvstore.store.catalogue import Run
+from kvstore.store.catalogue import RecordRun
 from kvstore.store.disk.drive import DiskSegment, Drive, NoRoomError
-from kvstore.store.disk.folder import Folder
+from kvstore.store.disk.folder import DriveFolder
 from kvstore.store.disk.ranking import RankedCatalogue
 from kvstore.store.disk.recovery import recover
 from kvstore.store.disk.spec import DiskSpec
@@ -26,7 +26,7 @@ from kvstore.store.segment import Headers, Segment
 from kvstore.store.views import PAGE_BYTES, Views
 from kvstore.wire import shard_pb2 as pb
 
-_DEPTH = 8  # reads under way on a drive, and as many writes
+_QUEUE_DEPTH = 8  # reads under way on a drive, and as many writes
 _REQUEST_BYTES = 4 << 20
 
 
@@ -41,22 +41,22 @@ class DiskTier:
         policy: Policy,
         bytes_per_day: int | None = None,
         retention: Retention | None = None,
-        budget_share: float = 1.0,
+        budget_fraction: float = 1.0,
     ) -> None:
         """Tenants share a drive's budget."""
         self.counts = TierCounters()
         self.catalogue = RankedCatalogue(policy, retention or Retention())
         self._drives = [
-            Drive(folder, size, bytes_per_day, budget_share, self.catalogue, self.counts)
-            for folder, (_, size) in zip(claim(specs), specs, strict=True)
+            Drive(folder, size, bytes_per_day, budget_fraction, self.catalogue, self.counts)
+            for folder, (_, size) in zip(lock_folders(specs), specs, strict=True)
         ]
-        self.readers = self.writers = _DEPTH * len(specs)
+        self.readers = self.writers = _QUEUE_DEPTH * len(specs)
         self.write_bytes = min(_REQUEST_BYTES, *(each.segment_bytes // 4 for each in self._drives))
         self._log = ThrottledLog("kvstore.shard")
         self._lock = threading.Lock()
         self._writes: Counter[Drive] = Counter()
         self._promised_bytes: Counter[Drive] = Counter()
-        self._turn_by_drive = dict.fromkeys(self._drives, 0.0)
+        self._load_by_drive = dict.fromkeys(self._drives, 0.0)
         recover(self._drives, self.catalogue, self.counts)
         self._reclaimers = [
             threading.Thread(target=self._reclaim, args=(drive,), daemon=True)
@@ -80,7 +80,7 @@ class DiskTier:
         self, headers: Headers, blocks: list[Views], intact: Callable[[], bool]
     ) -> WriteOutcome:
         size_bytes = seg.batch_bytes(headers) + seg.index_bytes(len(headers))
-        if not (drive := self._choose(size_bytes)):
+        if not (drive := self._pick_drive(size_bytes)):
             if any(self._affords(each, size_bytes) for each in self._drives):
                 self.counts.add(dropped_blocks=len(headers))
             else:
@@ -106,13 +106,13 @@ class DiskTier:
         self.counts.add(dropped_blocks=len(headers))
         return WriteOutcome.GIVEN_UP
 
-    def read(self, run: Run, blocks: list[Views]) -> Flags:
+    def read(self, run: RecordRun, blocks: list[Views]) -> Flags:
         assert isinstance(run.segment, DiskSegment)
         return self._read(run.segment, run.headers, blocks)
 
     def sweep(self, purged: bool) -> int:
-        blocks, doomed = self.catalogue.sweep(purged)
-        self._erase(blocks, doomed)
+        blocks, condemned = self.catalogue.sweep(purged)
+        self._erase(blocks, condemned)
         for drive in self._drives if purged else ():
             drive.drop_leftovers()
         return blocks
@@ -139,26 +139,26 @@ class DiskTier:
             reclaimer.join()
             drive.folder.close()
 
-    def _erase(self, blocks: int, doomed: list[Segment]) -> None:
+    def _erase(self, blocks: int, condemned: list[Segment]) -> None:
         self.counts.add(removed_blocks=blocks)
-        for segment in doomed:
+        for segment in condemned:
             assert isinstance(segment, DiskSegment)
-            segment.drive.doom(segment)
+            segment.drive.condemn(segment)
 
     def _affords(self, drive: Drive, size_bytes: int) -> bool:
         return drive.budget.left_bytes - self._promised_bytes[drive] >= size_bytes
 
-    def _choose(self, size_bytes: int) -> Drive | None:
+    def _pick_drive(self, size_bytes: int) -> Drive | None:
         """In proportion to size, so that all age alike. A stuck drive gets only its depth."""
         with self._lock:
             able = [d for d in self._drives if not d.paused and self._affords(d, size_bytes)]
             if not able:
                 return None
-            turns = self._turn_by_drive
-            drive = min(able, key=lambda each: (self._writes[each] >= _DEPTH, turns[each]))
+            loads = self._load_by_drive
+            drive = min(able, key=lambda each: (self._writes[each] >= _QUEUE_DEPTH, loads[each]))
             # One that was left out makes up for no more than a moment.
-            recent = max(turns.values()) - 1 / 64
-            turns[drive] = max(turns[drive], recent) + size_bytes / drive.capacity_bytes
+            recent = max(loads.values()) - 1 / 64
+            loads[drive] = max(loads[drive], recent) + size_bytes / drive.capacity_bytes
             self._writes[drive] += 1
             self._promised_bytes[drive] += size_bytes
             return drive
@@ -175,7 +175,7 @@ class DiskTier:
                 halves = (slice(half), slice(half, None))
                 return np.concatenate([self._read(segment, headers[h], blocks[h]) for h in halves])
         if not whole.all():
-            self._note_damage(segment, self.catalogue.lose(segment, headers[~whole]))
+            self._note_damage(segment, self.catalogue.drop_damaged(segment, headers[~whole]))
         return whole
 
     def _note_damage(self, segment: DiskSegment, blocks: int) -> None:
@@ -188,11 +188,11 @@ class DiskTier:
         while segment := drive.next_to_reclaim(lambda: self.catalogue.blocks > MAX_BLOCKS):
             if self.catalogue.blocks <= MAX_BLOCKS:
                 with suppress(NoRoomError):
-                    self._move_valued(segment)
+                    self._move_live_records(segment)
             self.counts.add(evicted_blocks=drive.delete(segment, recycle=True))
 
-    def _move_valued(self, segment: DiskSegment) -> None:
-        drive, rest = segment.drive, self.catalogue.valued(segment)
+    def _move_live_records(self, segment: DiskSegment) -> None:
+        drive, rest = segment.drive, self.catalogue.live_records(segment)
         while len(rest) and not drive.paused:
             sizes = seg.sizes_of(rest)
             count = max(int(sizes.cumsum().searchsorted(self.write_bytes, "right")), 1)
@@ -215,12 +215,12 @@ class DiskTier:
                     self.counts.add(moved_bytes=int(sizes[whole].sum()))
 
 
-def claim(specs: Sequence[DiskSpec]) -> list[Folder]:
+def lock_folders(specs: Sequence[DiskSpec]) -> list[DriveFolder]:
     folders = []
     with ExitStack() as on_failure:
         for spec in specs:
             try:
-                folders.append(Folder(spec.folder))
+                folders.append(DriveFolder(spec.folder))
             except OSError as error:
                 raise OSError(f"cannot use {spec.folder} for --disk: {error.strerror}") from None
             on_failure.callback(folders[-1].close)

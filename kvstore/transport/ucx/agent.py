@@ -73,12 +73,12 @@ class Agent:
         """Its address, and the keys to all that it has registered."""
         return bytes(self._agent.getLocalMD())
 
-    def meet(self, metadata: bytes) -> str:
+    def add_peer(self, metadata: bytes) -> str:
         """Returns that agent's name."""
         with _failing("reach the shard", "see `kvstore doctor` on both hosts"):
             return str(self._agent.loadRemoteMD(metadata).decode())
 
-    def forget(self, name: str) -> None:
+    def remove_peer(self, name: str) -> None:
         with suppress(self._nixl.nixlNotFoundError):  # NIXL forgets a dead one by itself
             self._agent.invalidateRemoteMD(name)
 

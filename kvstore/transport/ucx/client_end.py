@@ -16,8 +16,13 @@ from kvstore.transport.shm import COPY_THREADS
 from kvstore.transport.tcp import TcpClientEnd
 from kvstore.transport.ucx.agent import UcxError
 from kvstore.transport.ucx.hardware import has_rdma
-from kvstore.transport.ucx.staging import SLOT_BYTES, Slot, Transfer, shared_staging
-from kvstore.transport.windows import Cursor, windows
+from kvstore.transport.ucx.staging import (
+    STAGING_BUFFER_BYTES,
+    StagingBuffer,
+    Transfer,
+    shared_staging,
+)
+from kvstore.transport.windows import ExtentCursor, windows
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.channel import Channel
 from kvstore.wire.deadline import Deadline
@@ -40,7 +45,7 @@ class UcxClientEnd:
         # Without a NIC to move the bytes, UCX needs the cores and their cache for itself.
         self._offloaded = has_rdma()
         self._in_flight = 4 if self._offloaded else 2
-        self._proven = False
+        self._fabric_tested = False
         self._devices: dict[Any, bool] = {}
 
     def dial(self, deadline: Deadline) -> socket.socket:
@@ -48,9 +53,9 @@ class UcxClientEnd:
 
     def greet(self, channel: Channel) -> None:
         key = channel.expect("remote_key").remote_key
-        if not self._proven:  # that frames arrive says nothing about the fabric
+        if not self._fabric_tested:  # that frames arrive says nothing about the fabric
             self._move(key, np.array([[0, 1]]), [[memoryview(bytearray(1))]], False, channel)
-            self._proven = True
+            self._fabric_tested = True
 
     def reaches(self, device: Any) -> bool:
         if device not in self._devices:
@@ -68,59 +73,59 @@ class UcxClientEnd:
         self._move(channel.expect("remote_key").remote_key, extents, blocks, True, channel)
 
     def is_sound(self) -> bool:
-        self._staging.tidy()
+        self._staging.collect_garbage()
         return not self.failed
 
     def close(self) -> None:
-        self._staging.tidy(leaving=self)
+        self._staging.collect_garbage(leaving=self)
 
     def _move(
         self, key: pb.RemoteKey, extents: Extents, batches: Batches, write: bool, channel: Channel
     ) -> None:
         staging, deadline = self._staging, channel.deadline
-        cursor = Cursor(extents + np.array([key.arena_address, 0]))
-        flying: deque[tuple[Transfer, list[Any]]] = deque()
+        cursor = ExtentCursor(extents + np.array([key.arena_address, 0]))
+        pending: deque[tuple[Transfer, list[Any]]] = deque()
 
-        def land() -> None:
-            transfer, parts = flying[0]
+        def finish_oldest() -> None:
+            transfer, parts = pending[0]
             waiting_since = time.monotonic()
             while not staging.is_done(transfer, deadline):
                 self._pause(waiting_since, deadline)
             if not write:
-                self._exchange(transfer.slot, parts, False, deadline)
-            staging.end(flying.popleft()[0])
+                self._copy_staged(transfer.buffer, parts, False, deadline)
+            staging.end(pending.popleft()[0])
 
         def launch(parts: list[Any]) -> None:
             device = None if isinstance(parts[0], memoryview) else parts[0].device
-            if len(flying) == self._in_flight:
-                land()
+            if len(pending) == self._in_flight:
+                finish_oldest()
             waiting_since = time.monotonic()
-            while not (slot := staging.take(peer, device, deadline)):
-                if flying:
-                    land()
+            while not (buffer := staging.acquire(peer, device, deadline)):
+                if pending:
+                    finish_oldest()
                 else:
                     self._pause(waiting_since, deadline)
             try:
                 if write:
-                    self._exchange(slot, parts, True, deadline)
+                    self._copy_staged(buffer, parts, True, deadline)
                 places = cursor.take(sum(map(len, parts)))
-                flying.append((staging.start(peer, slot, places, write, deadline), parts))
+                pending.append((staging.start(peer, buffer, places, write, deadline), parts))
             except BaseException:
-                staging.give_back(peer, slot)
+                staging.release(peer, buffer)
                 raise
 
         try:
-            with staging.meeting(self, key.agent, deadline) as peer:
+            with staging.connect(self, key.agent, deadline) as peer:
                 for batch in batches:
-                    for parts in windows(batch, SLOT_BYTES):
+                    for parts in windows(batch, STAGING_BUFFER_BYTES):
                         launch(parts)
-                    while flying:
-                        land()
+                    while pending:
+                        finish_oldest()
         except UcxError:
             self.failed = True
             raise
         finally:
-            for transfer, _ in flying:
+            for transfer, _ in pending:
                 staging.end(transfer)
 
     def _pause(self, waiting_since: float, deadline: Deadline) -> None:
@@ -129,14 +134,16 @@ class UcxClientEnd:
             raise TimeoutError(f"nothing moved through UCX for {deadline.silence_s:.2g} s")
         time.sleep(_POLL_S if waited_s < _SLOW_POLL_FROM_S else _SLOW_POLL_S)
 
-    def _exchange(self, slot: Slot, parts: list[Any], to_slot: bool, deadline: Deadline) -> None:
-        whole = np.array([[0, SLOT_BYTES]])
-        if slot.device is not None:
+    def _copy_staged(
+        self, buffer: StagingBuffer, parts: list[Any], to_buffer: bool, deadline: Deadline
+    ) -> None:
+        whole = np.array([[0, STAGING_BUFFER_BYTES]])
+        if buffer.device is not None:
             from kvstore.transport.dma import copy_tensors
 
-            copy_tensors(slot.memory, Cursor(whole), parts, to_slot)
-        elif to_slot and not self._offloaded:
-            np.concatenate(parts, out=np.frombuffer(slot.memory, np.uint8, sum(map(len, parts))))
+            copy_tensors(buffer.memory, ExtentCursor(whole), parts, to_buffer)
+        elif to_buffer and not self._offloaded:
+            np.concatenate(parts, out=np.frombuffer(buffer.memory, np.uint8, sum(map(len, parts))))
         else:
             threads = COPY_THREADS if self._offloaded else 1
-            _copy.copy(slot.memory, whole, 0, parts, to_slot, threads, deadline.left_s())
+            _copy.copy(buffer.memory, whole, 0, parts, to_buffer, threads, deadline.left_s())

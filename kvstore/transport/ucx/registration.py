@@ -29,7 +29,7 @@ class RegistrationProcess:
     """Open once it is made. It closes by itself if the shard dies."""
 
     def __init__(self, descriptor: int, loopback: bool) -> None:
-        self._line, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         with theirs:
             arguments = map(str, (theirs.fileno(), descriptor, int(loopback)))
             self._process = subprocess.Popen(
@@ -42,7 +42,7 @@ class RegistrationProcess:
             )
         within_s = _START_S + os.fstat(descriptor).st_size / _SLOWEST_PINNING_BYTES_PER_S
         try:
-            channel = Channel(self._line, Deadline.allowing(within_s))
+            channel = Channel(self._socket, Deadline.allowing(within_s))
             self.key = channel.receive(pb.Reply, MAX_REPLY_BYTES)
             if self.key.HasField("refusal"):
                 raise UcxError(self.key.refusal.reason)
@@ -58,10 +58,10 @@ class RegistrationProcess:
         """Once this returns, its key opens nothing."""
         self._process.kill()
         self._process.wait()
-        self._line.close()
+        self._socket.close()
 
 
-def _serve(line: socket.socket, descriptor: int, loopback: bool) -> None:
+def _serve(connection: socket.socket, descriptor: int, loopback: bool) -> None:
     arena = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
     try:
         agent = Agent(loopback, serves=True)
@@ -70,13 +70,13 @@ def _serve(line: socket.socket, descriptor: int, loopback: bool) -> None:
         answer = pb.Reply(remote_key=key)
     except UcxError as error:
         answer = pb.Reply(refusal=pb.Refusal(reason=str(error)))
-    Channel(line, Deadline.allowing(_START_S)).send(answer)
+    Channel(connection, Deadline.allowing(_START_S)).send(answer)
     hang_up = select.poll()
-    hang_up.register(line, select.POLLIN)
+    hang_up.register(connection, select.POLLIN)
     hang_up.poll()
 
 
 if __name__ == "__main__":
-    _line, _descriptor, _loopback = map(int, sys.argv[1:])
-    _serve(socket.socket(fileno=_line), _descriptor, bool(_loopback))
+    _socket, _descriptor, _loopback = map(int, sys.argv[1:])
+    _serve(socket.socket(fileno=_socket), _descriptor, bool(_loopback))
     os._exit(0)  # UCX's threads are still running

@@ -18,7 +18,7 @@ _GRACE_S = 1.0
 _log = logging.getLogger("kvstore.shard")
 
 
-class Gates:
+class ArenaRegistration:
     """One arena's: one that is open, and for a moment the one that it replaces."""
 
     def __init__(self, arena: Arena, loopback: bool) -> None:
@@ -29,8 +29,8 @@ class Gates:
         self._replacing = threading.Lock()
 
     def current(self) -> RegistrationProcess:
-        if (gate := self._open) and gate.is_open:
-            return gate
+        if (process := self._open) and process.is_open:
+            return process
         with self._opening:
             if self._open and not self._open.is_open:
                 self._open.close()
@@ -38,20 +38,20 @@ class Gates:
             self._open = self._open or self._new()
             return self._open
 
-    def retire(self, gate: RegistrationProcess) -> None:
+    def retire(self, process: RegistrationProcess) -> None:
         """Returns once it is closed. Writers that were cut off together share one replacement."""
         with self._replacing:
             try:
-                if gate.is_open:
+                if process.is_open:
                     with self._opening:
-                        if gate is self._open:
+                        if process is self._open:
                             self._open = self._new()
                     _log.info("a ucx writer was cut off, so the arena has a new remote key")
                     time.sleep(_GRACE_S)
             except OSError as error:
                 _log.warning("%s", error)
             finally:
-                gate.close()
+                process.close()
 
     def _new(self) -> RegistrationProcess:
         find_library()
@@ -69,8 +69,8 @@ class UcxShardEnd:
 
     name = "ucx"
 
-    def __init__(self, gates: Gates) -> None:
-        self._gates = gates
+    def __init__(self, registration: ArenaRegistration) -> None:
+        self._registration = registration
         self._granted: RegistrationProcess | None = None
 
     def greet(self, channel: Channel, arena: Arena) -> None:
@@ -85,11 +85,11 @@ class UcxShardEnd:
     def cut_off(self, channel: Channel) -> None:
         """Even a dead client's bytes may still be on their way."""
         if self._granted:
-            self._gates.retire(self._granted)
+            self._registration.retire(self._granted)
 
     def _grant(self, channel: Channel) -> None:
         try:
-            self._granted = self._gates.current()
+            self._granted = self._registration.current()
         except UcxError as error:
             raise ProtocolError(str(error)) from None
         channel.send(self._granted.key)
@@ -99,16 +99,18 @@ class UcxAccess:
     """Whether this shard's clients may use UCX, and the gates to its arenas."""
 
     def __init__(self, arenas: list[Arena], loopback: bool, allowed: bool) -> None:
-        self._gates = {arena.descriptor: Gates(arena, loopback) for arena in arenas}
+        self._registrations = {
+            arena.descriptor: ArenaRegistration(arena, loopback) for arena in arenas
+        }
         self._allowed = allowed
         self.has_rdma = allowed and not loopback and has_rdma()
 
     def open_all(self) -> None:
         """Otherwise a gate opens for its first client."""
         with ThreadPoolExecutor() as threads:
-            list(threads.map(Gates.current, self._gates.values()))
+            list(threads.map(ArenaRegistration.current, self._registrations.values()))
 
     def end_for(self, arena: Arena) -> UcxShardEnd:
         if not self._allowed:
             raise ProtocolError("it takes no UCX clients: start it with --ucx")
-        return UcxShardEnd(self._gates[arena.descriptor])
+        return UcxShardEnd(self._registrations[arena.descriptor])

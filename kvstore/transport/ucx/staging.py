@@ -20,15 +20,15 @@ from kvstore.base.arrays import Extents
 from kvstore.transport.ucx.agent import Agent, UcxError
 from kvstore.wire.deadline import Deadline
 
-SLOT_BYTES = 4 << 20
+STAGING_BUFFER_BYTES = 4 << 20
 # In host memory, and again on each GPU. They are made as they are needed.
-MAX_SLOTS = 64
+MAX_STAGING_BUFFERS = 64
 # So that a frozen shard leaves enough for the others.
-MAX_SLOTS_PER_SHARD = 16
+_MAX_BUFFERS_PER_SHARD = 16
 
 
 @dataclass(eq=False)
-class Slot:
+class StagingBuffer:
     memory: Any  # a memoryview, or a tensor of bytes on `device`
     address: int
     device: Any = None
@@ -49,11 +49,11 @@ class _Peer:
 @dataclass(eq=False)
 class Transfer:
     peer: _Peer
-    slot: Slot
+    buffer: StagingBuffer
     handle: int
 
 
-class Staging:
+class StagingPool:
     """Safe to share between threads."""
 
     def __init__(self, loopback: bool) -> None:
@@ -61,21 +61,23 @@ class Staging:
         self._lock = threading.Lock()
         self._peers: dict[bytes, _Peer] = {}  # by metadata
         self._kept: dict[object, _Peer] = {}  # by user
-        self._slots: dict[Any, list[Slot]] = defaultdict(list)  # by device, as is the next
-        self._free: dict[Any, list[Slot]] = defaultdict(list)
+        self._buffers: dict[Any, list[StagingBuffer]] = defaultdict(
+            list
+        )  # by device, as is the next
+        self._free: dict[Any, list[StagingBuffer]] = defaultdict(list)
         self._ended: list[Transfer] = []
 
     @property
-    def busy_slots(self) -> int:
-        return sum(map(len, self._slots.values())) - sum(map(len, self._free.values()))
+    def busy_buffers(self) -> int:
+        return sum(map(len, self._buffers.values())) - sum(map(len, self._free.values()))
 
     @contextmanager
-    def meeting(self, user: object, metadata: bytes, deadline: Deadline) -> Iterator[_Peer]:
+    def connect(self, user: object, metadata: bytes, deadline: Deadline) -> Iterator[_Peer]:
         """The agent that `user`'s shard names now. It is kept until that names another."""
-        with self._held(deadline):
+        with self._locked(deadline):
             self._sweep()
             if not (peer := self._peers.get(metadata)):
-                peer = self._peers[metadata] = _Peer(self._agent.meet(metadata))
+                peer = self._peers[metadata] = _Peer(self._agent.add_peer(metadata))
             self._kept[user] = peer
             peer.calls.add(call := object())
         try:
@@ -83,37 +85,39 @@ class Staging:
         finally:
             peer.calls.discard(call)
 
-    def tidy(self, leaving: object = None) -> None:
-        with suppress(TimeoutError), self._held(Deadline.allowing(1.0)):
+    def collect_garbage(self, leaving: object = None) -> None:
+        with suppress(TimeoutError), self._locked(Deadline.allowing(1.0)):
             self._kept.pop(leaving, None)
             self._sweep()
 
-    def take(self, peer: _Peer, device: Any, deadline: Deadline) -> Slot | None:
+    def acquire(self, peer: _Peer, device: Any, deadline: Deadline) -> StagingBuffer | None:
         """For a transfer with that peer, or None while there is none to spare."""
-        with self._held(deadline):
+        with self._locked(deadline):
             self._reclaim()
-            if peer.transfers >= MAX_SLOTS_PER_SHARD or not self._stock(device):
+            if peer.transfers >= _MAX_BUFFERS_PER_SHARD or not self._ensure_free_buffer(device):
                 return None
             peer.transfers += 1
             return self._free[device].pop()
 
-    def give_back(self, peer: _Peer, slot: Slot) -> None:
+    def release(self, peer: _Peer, buffer: StagingBuffer) -> None:
         with self._lock:
-            self._give_back(peer, slot)
+            self._release(peer, buffer)
 
     def start(
-        self, peer: _Peer, slot: Slot, places: Extents, write: bool, deadline: Deadline
+        self, peer: _Peer, buffer: StagingBuffer, places: Extents, write: bool, deadline: Deadline
     ) -> Transfer:
         """Between the start of the slot and those addresses, each with its length."""
         ours = places.copy()
-        ours[:, 0] = slot.address + places[:, 1].cumsum() - places[:, 1]
-        with self._held(deadline), self._with(peer):
+        ours[:, 0] = buffer.address + places[:, 1].cumsum() - places[:, 1]
+        with self._locked(deadline), self._tracking_failure(peer):
             if peer.failed:
                 raise UcxError("UCX has lost its connection to the shard")
-            return Transfer(peer, slot, self._agent.start(peer.name, ours, places, slot.gpu, write))
+            return Transfer(
+                peer, buffer, self._agent.start(peer.name, ours, places, buffer.gpu, write)
+            )
 
     def is_done(self, transfer: Transfer, deadline: Deadline) -> bool:
-        with self._held(deadline), self._with(transfer.peer):
+        with self._locked(deadline), self._tracking_failure(transfer.peer):
             return self._agent.is_done(transfer.handle)
 
     def end(self, transfer: Transfer) -> None:
@@ -122,31 +126,31 @@ class Staging:
 
     def can_stage_on(self, device: Any) -> bool:
         with self._lock:
-            return bool(self._slots[device]) or self._stock(device)
+            return bool(self._buffers[device]) or self._ensure_free_buffer(device)
 
-    def _stock(self, device: Any) -> bool:
+    def _ensure_free_buffer(self, device: Any) -> bool:
         """Whether a slot is free. Only the failure to make the first one raises."""
-        if not self._free[device] and len(self._slots[device]) < MAX_SLOTS:
+        if not self._free[device] and len(self._buffers[device]) < MAX_STAGING_BUFFERS:
             try:
-                slot = _new_slot(device)
-                self._agent.register(slot.address, SLOT_BYTES, slot.gpu)
+                buffer = _new_buffer(device)
+                self._agent.register(buffer.address, STAGING_BUFFER_BYTES, buffer.gpu)
             except UcxError:
-                if not self._slots[device]:
+                if not self._buffers[device]:
                     raise
             else:
-                self._slots[device].append(slot)
-                self._free[device].append(slot)
+                self._buffers[device].append(buffer)
+                self._free[device].append(buffer)
         return bool(self._free[device])
 
     def _reclaim(self) -> None:
         for transfer in self._ended[:]:
             # An error means that the connection is gone, and with it whatever was on its way.
-            with suppress(UcxError), self._with(transfer.peer):
+            with suppress(UcxError), self._tracking_failure(transfer.peer):
                 if not self._agent.is_done(transfer.handle):
                     continue
             self._ended.remove(transfer)
             self._agent.release(transfer.handle)
-            self._give_back(transfer.peer, transfer.slot)
+            self._release(transfer.peer, transfer.buffer)
 
     def _sweep(self) -> None:
         self._reclaim()
@@ -154,14 +158,14 @@ class Staging:
         for metadata, peer in list(self._peers.items()):
             # NIXL reports an error for a forgotten peer's transfers, though they go on.
             if not peer.transfers and (peer.failed or not (peer.calls or peer in kept)):
-                self._agent.forget(self._peers.pop(metadata).name)
+                self._agent.remove_peer(self._peers.pop(metadata).name)
 
-    def _give_back(self, peer: _Peer, slot: Slot) -> None:
+    def _release(self, peer: _Peer, buffer: StagingBuffer) -> None:
         peer.transfers -= 1
-        self._free[slot.device].append(slot)
+        self._free[buffer.device].append(buffer)
 
     @contextmanager
-    def _held(self, deadline: Deadline) -> Iterator[None]:
+    def _locked(self, deadline: Deadline) -> Iterator[None]:
         if not self._lock.acquire(timeout=deadline.wait_s()):
             raise TimeoutError("UCX was busy until the deadline")
         try:
@@ -170,7 +174,7 @@ class Staging:
             self._lock.release()
 
     @contextmanager
-    def _with(self, peer: _Peer) -> Iterator[None]:
+    def _tracking_failure(self, peer: _Peer) -> Iterator[None]:
         try:
             yield
         except UcxError:
@@ -178,25 +182,25 @@ class Staging:
             raise
 
 
-def _new_slot(device: Any) -> Slot:
+def _new_buffer(device: Any) -> StagingBuffer:
     if device is None:
-        memory = memoryview(mmap.mmap(-1, SLOT_BYTES, mmap.MAP_PRIVATE))
-        return Slot(memory, np.frombuffer(memory, np.uint8).ctypes.data)
+        memory = memoryview(mmap.mmap(-1, STAGING_BUFFER_BYTES, mmap.MAP_PRIVATE))
+        return StagingBuffer(memory, np.frombuffer(memory, np.uint8).ctypes.data)
     import torch
 
     try:
         with torch.inference_mode(False):  # or only callers in that mode could write it
-            tensor = torch.empty(SLOT_BYTES, dtype=torch.uint8, device=device)
+            tensor = torch.empty(STAGING_BUFFER_BYTES, dtype=torch.uint8, device=device)
     except torch.OutOfMemoryError:
         raise UcxError(f"{device} has no room for staging") from None
-    return Slot(tensor, tensor.data_ptr(), device)
+    return StagingBuffer(tensor, tensor.data_ptr(), device)
 
 
 _making = threading.Lock()
-_made = cache(Staging)
+_made = cache(StagingPool)
 
 
-def shared_staging(loopback: bool) -> Staging:
+def shared_staging(loopback: bool) -> StagingPool:
     with _making:
         return _made(loopback)
 

@@ -29,7 +29,7 @@ class _Bare:
         self._memory = np.ones(total_bytes, np.uint8)
         self._agent = Agent(loopback=True, serves=False)
         self._agent.register(self._memory.ctypes.data, total_bytes)
-        self._name = self._agent.meet(self._gate.key.remote_key.agent)
+        self._name = self._agent.add_peer(self._gate.key.remote_key.agent)
 
     def close(self) -> None:
         self._gate.close()
