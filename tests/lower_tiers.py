@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 
+from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
-from kvstore.eviction.placement import PlacementPolicy
 from kvstore.store import segment as seg
 from kvstore.store import views as v
 from kvstore.store.disk.spec import DiskSpec
@@ -59,7 +59,7 @@ class Rig:
 
     def __init__(self, capacity_bytes, *tiers, **more):
         self.arena = v.page_buffer(capacity_bytes)
-        self.tiered = TieredStore(self.arena, PlacementPolicy(), tiers, **more)
+        self.tiered = TieredStore(self.arena, HitDensityPolicy(), tiers, **more)
 
     def __enter__(self):
         return self

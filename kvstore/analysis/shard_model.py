@@ -6,7 +6,7 @@ from itertools import compress, islice
 
 import numpy as np
 
-from kvstore.analysis.fleet import Step
+from kvstore.analysis.replicas import Step
 from kvstore.base.arrays import Flags
 from kvstore.base.rendezvous import RendezvousHash
 from kvstore.eviction.policy import Arrival, Cause, Policy, Use, has_room

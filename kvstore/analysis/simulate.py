@@ -7,12 +7,12 @@ from functools import partial
 from multiprocessing import get_context
 from typing import NamedTuple, Protocol
 
-from kvstore.analysis.fleet import Fleet, Step, play
-from kvstore.analysis.rivals import Arc, LazyLru, Optimum
+from kvstore.analysis.baselines import Arc, LazyLru, Optimum
+from kvstore.analysis.replicas import Fleet, Step, play
 from kvstore.analysis.shard_model import ClusterModel
 from kvstore.analysis.trace import BLOCK_TOKENS, Request
+from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
-from kvstore.eviction.placement import PlacementPolicy
 
 
 class Tier(Protocol):
@@ -48,7 +48,7 @@ class Simulation:
         caching, shards = self._replicas_cache, self._shards
         cluster = tier_blocks, shards, caching, self._highest_block
         tiers: dict[str, Callable[[], Tier]] = {
-            "placement": lambda: ClusterModel(partial(PlacementPolicy, shards > 1), *cluster),
+            "placement": lambda: ClusterModel(partial(HitDensityPolicy, shards > 1), *cluster),
             "lru": lambda: ClusterModel(TailFirstLru, *cluster),
             "arc": lambda: Arc(tier_blocks),
             "lazy-lru": lambda: LazyLru(tier_blocks, caching),

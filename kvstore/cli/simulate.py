@@ -61,8 +61,8 @@ def simulate(
     as_json: bool,
 ) -> None:
     """Run the shard's eviction policy over TRACE, a file in Mooncake's format."""
-    from kvstore.analysis.fleet import Fleet
     from kvstore.analysis.plot import check_target, draw, sizes_to_try
+    from kvstore.analysis.replicas import Fleet
     from kvstore.analysis.simulate import Simulation
     from kvstore.analysis.trace import read_trace
 

@@ -1,8 +1,8 @@
-"""Least recently used first, and every chain from its tail."""
+"""The LRU policy, which evicts every chain from its tail."""
 
+import itertools
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import chain as one_after_another
 
 import numpy as np
 
@@ -14,28 +14,33 @@ _PARKED = -1
 
 
 class TailFirstLru:
-    """A ring through slot 0, kept in arrays so that a block costs 16 bytes and no object.
+    """Evicts the least recently used block that has no pin and no child.
 
-    A block is held by each child and each pin. When its turn comes while it is held, it is parked
-    off the ring, and comes back as the oldest once nothing holds it. So a step is O(1) amortised.
+    The disk tier always uses this policy, and the memory tier does with `--policy lru`. It has no
+    lock of its own. The queue is a circular list through slot 0. It is kept in arrays, so that a
+    block costs 16 bytes and no Python object.
+
+    A block's reference count is the number of its pins and children. If its turn comes while that
+    count is above 0, it is parked outside the queue, and it returns as the oldest block when the
+    count reaches 0. An eviction thus takes amortised constant time.
     """
 
     def __init__(self) -> None:
         self._older = array("i", [0])
         self._newer = array("i", [0])
         self._parent = array("i", [0])
-        self._holds = array("i", [0])
+        self._ref_count = array("i", [0])
 
     def admit(self, blocks: Sequence[int], parents: Sequence[int], arrival: Arrival) -> None:
-        newer, parent_of, holds = self._newer, self._parent, self._holds
-        if (lacking := max(blocks, default=0) + 1 - len(holds)) > 0:
-            for column in (self._older, newer, parent_of, holds):
-                column.extend(array("i", [0]) * lacking)
+        newer, parent_of, ref_count = self._newer, self._parent, self._ref_count
+        if (missing := max(blocks, default=0) + 1 - len(ref_count)) > 0:
+            for column in (self._older, newer, parent_of, ref_count):
+                column.extend(array("i", [0]) * missing)
         for block, parent in zip(blocks, parents, strict=True):
             newer[block] = _PARKED
             parent_of[block] = parent
             if parent:
-                holds[parent] += 1
+                ref_count[parent] += 1
 
     def detach(self, blocks: Sequence[int]) -> None:
         parent_of = self._parent
@@ -57,12 +62,13 @@ class TailFirstLru:
     read = touch
 
     def touch_checkpoint(self, pieces: Sequence[int], anchor: int) -> None:
+        # The pieces keep their chain, and a chain that has had its turn goes right after them.
         self.touch(pieces)
 
     def use(self, use: Use, blocks: Numbers) -> Flags:
         self.touch(blocks[blocks != 0].tolist())
-        lacking: Flags = blocks == 0
-        return lacking
+        missing: Flags = blocks == 0
+        return missing
 
     def hold(self, keys: bytes) -> None:
         pass
@@ -71,14 +77,14 @@ class TailFirstLru:
         return np.zeros(len(keys) // KEY_BYTES, np.bool_)
 
     def pin(self, blocks: Sequence[int]) -> None:
-        holds = self._holds
+        ref_count = self._ref_count
         for block in blocks:
-            holds[block] += 1
+            ref_count[block] += 1
 
     def unpin(self, blocks: Sequence[int]) -> None:
-        newer, holds = self._newer, self._holds
+        newer, ref_count = self._newer, self._ref_count
         for block in blocks:
-            holds[block] -= 1
+            ref_count[block] -= 1
             if newer[block] == _PARKED:
                 self._unpark(block)
 
@@ -93,32 +99,32 @@ class TailFirstLru:
                 newer[block] = _PARKED
 
     def ranking(self) -> Iterator[int]:
-        parked = (np.array(self._newer) == _PARKED) & (np.array(self._holds) > 0)
-        return one_after_another(parked.nonzero()[0].tolist(), _around(self._older[:]))
+        parked = (np.array(self._newer) == _PARKED) & (np.array(self._ref_count) > 0)
+        return itertools.chain(parked.nonzero()[0].tolist(), _follow(self._older[:]))
 
     def victims(self) -> Iterator[int]:
-        older, newer, parent_of, holds = self._older, self._newer, self._parent, self._holds
+        older, newer, parent_of, ref_count = self._older, self._newer, self._parent, self._ref_count
         while block := newer[0]:
             newer[0] = after = newer[block]
             older[after] = 0
             newer[block] = _PARKED
-            if holds[block]:
+            if ref_count[block]:
                 continue
             if parent := parent_of[block]:
                 parent_of[block] = 0
-                holds[parent] -= 1
+                ref_count[parent] -= 1
                 if newer[parent] == _PARKED:
                     self._unpark(parent)
             yield block
 
     def _unpark(self, block: int) -> None:
-        if not self._holds[block]:
+        if not self._ref_count[block]:
             oldest = self._newer[block] = self._newer[0]
             self._older[oldest] = self._newer[0] = block
             self._older[block] = 0
 
 
-def _around(ring: Sequence[int]) -> Iterator[int]:
+def _follow(links: Sequence[int]) -> Iterator[int]:
     block = 0
-    while block := ring[block]:
+    while block := links[block]:
         yield block

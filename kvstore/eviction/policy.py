@@ -1,4 +1,4 @@
-"""What a shard asks of an eviction policy."""
+"""The contract between a tier and its eviction policy."""
 
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
@@ -8,94 +8,114 @@ from kvstore.base.arrays import Flags, Numbers
 
 
 class Cause(Enum):
-    """Why blocks are admitted."""
+    """The reason why blocks are admitted."""
 
-    # A prompt made them, and nothing else tells of that prompt.
+    # A client put them, and the put is all that the shard learns about their prompt.
     PUT = auto()
-    # A replica sent them, whose reports tell of its prompts.
+    # A replica put them, and it describes its prompts in separate reports.
     REPORTED = auto()
-    # They come from a lower tier or another shard.
+    # They come from a lower tier or from another shard.
     MOVED = auto()
 
 
 class Arrival(NamedTuple):
+    """What the tier knows about the blocks of one `admit` call."""
+
     keys: bytes
     cause: Cause
-    # They are yet to be written to a lower tier, and `detach` will say when they are.
+    # The blocks are still to be written to a lower tier, and `detach` will say when they are.
     unwritten: bool = False
-    # Seconds to compute a byte of them, or 0 if that is not known.
+    # The seconds that it takes to recompute one byte of them, or 0 if that is unknown.
     cost_per_byte: float = 0.0
-    # How much of the tier they take.
+    # The fraction of the tier's capacity that they take together.
     share: float = 0.0
-    # They are pieces of a checkpoint, and `touch_checkpoint` follows.
+    # The blocks are pieces of a checkpoint, and `touch_checkpoint` follows.
     checkpoint: bool = False
 
 
 class Use(NamedTuple):
-    """A replica's prompt. A shard of a cluster sees only some blocks of its chain."""
+    """A replica's report of one prompt. A shard of a cluster gets only the keys that it owns."""
 
     keys: bytes
-    # The block of the chain that each key is part of, and how many blocks there are.
+    # For each key, the index of its block in the prompt's chain. Several keys may share an index.
     positions: Numbers
     chain_blocks: int
-    # Leading blocks that the replica had itself, and that it had or loaded.
+    # The number of leading blocks that the replica found in its own cache.
     local_blocks: int
+    # The number of leading blocks that it did not compute, because it had them or loaded them.
     reused_blocks: int
-    # Which keys the replica holds from now on, and did not before.
+    # For each key, whether the replica holds it from now on and did not before.
     newly_held: Flags
     cost_per_byte: float = 0.0
-    # If the prompt has grown as it was answered: the leading blocks that were told of before.
+    # A request is reported again when its answer has added blocks. This is the number of leading
+    # blocks that its earlier reports covered.
     told_blocks: int = 0
 
 
 def has_room(free: int, capacity: int) -> bool:
-    """While a tier has, any block is worth a put, whatever its policy says."""
+    """Says whether a tier is so empty that it wants every block, whatever its policy says."""
     return 16 * free > capacity
 
 
 class Policy(Protocol):
-    """Blocks are slots: dense numbers from 1, reused after eviction. 0 is no block.
+    """Decides which block a tier evicts next. The tier makes every call under its own lock.
 
-    A policy never gives up a pinned block, nor a block before its children.
+    A block is named by its slot. Slots are small numbers that start at 1 and are reused after an
+    eviction, and 0 means no block. A policy never evicts a pinned block, and never evicts a block
+    before its children.
+
+    A checkpoint is the recurrent state or attention window that a model needs to continue after
+    one block of a chain, its anchor. It is stored as blocks, called pieces, that are children of
+    the anchor. A reader needs all of the pieces and the whole chain up to the anchor.
     """
 
     def admit(self, blocks: Sequence[int], parents: Sequence[int], arrival: Arrival) -> None:
-        """New blocks, parents first. A `touch` of their chain follows, or else a `pin`.
+        """Adds new blocks, parents first. The caller must then touch them or pin them.
 
-        A block that is unpinned without ever being touched is the first to go.
+        A block that is unpinned without ever having been touched is evicted first.
         """
 
     def detach(self, blocks: Sequence[int]) -> None:
-        """They are safe in a lower tier, with their parents, which need not outlast them."""
+        """Lets the parents of these blocks be evicted before them, as a lower tier has both."""
 
     def touch(self, chain: Sequence[int]) -> None:
-        """These blocks, head first, were written, found written, or read for a reported prompt."""
+        """Refreshes blocks, given head first, without counting a reuse.
+
+        The tier calls it for every block of a put, and for a read that a replica also reports.
+        """
 
     def touch_checkpoint(self, pieces: Sequence[int], anchor: int) -> None:
-        """These pieces of the checkpoint after block `anchor` were written or found written."""
+        """Takes the place of `touch` after a put of some or all of a checkpoint's pieces.
+
+        `anchor` is 0 if the checkpoint has no chain, or if the anchor is not in this tier.
+        """
 
     def read(self, chain: Sequence[int]) -> None:
-        """A prompt that no report tells of read these blocks, head first."""
+        """Counts a reuse of blocks, given head first, by a prompt that no replica reports."""
 
     def use(self, use: Use, blocks: Numbers) -> Flags:
-        """`blocks` has each key's slot, or 0. Returns which keys are worth a put."""
+        """Takes in a replica's report, and returns which of its keys are worth a put.
+
+        `blocks` has the slot of each key, or 0 for a key that is not stored.
+        """
 
     def hold(self, keys: bytes) -> None:
-        """One more replica holds each key, and has done for a while."""
+        """Notes that one more replica holds each key, without counting a use."""
 
     def drop(self, keys: bytes) -> Flags:
-        """One replica that held each key no longer does. Returns which are worth a put."""
+        """Notes that one replica has given up each key, and returns which keys are worth a put."""
 
     def pin(self, blocks: Sequence[int]) -> None:
-        """Pins add up, and each needs its `unpin`."""
+        """Keeps blocks from being evicted. Pins add up, and each needs its own `unpin`."""
 
-    def unpin(self, blocks: Sequence[int]) -> None: ...
+    def unpin(self, blocks: Sequence[int]) -> None:
+        """Takes one pin from each block."""
 
     def discard(self, blocks: Sequence[int]) -> None:
-        """Forgets unpinned blocks out of turn. Their children stay. It may take linear time."""
+        """Forgets unpinned blocks out of turn, but not their children. It may take linear time."""
 
     def ranking(self) -> Iterator[int]:
-        """Most valuable first, as of this call. Going through it needs no lock."""
+        """Returns a snapshot of all blocks, the most valuable first. Iterating needs no lock."""
 
     def victims(self) -> Iterator[int]:
-        """Least valuable first. A block is forgotten as it is yielded; the caller stops at will."""
+        """Evicts and yields blocks, the least valuable first, until the caller stops asking."""

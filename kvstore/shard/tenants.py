@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from kvstore.base.labels import Retention
 from kvstore.base.limits import MIN_DRIVE_BYTES
 from kvstore.base.units import format_size
+from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
-from kvstore.eviction.placement import PlacementPolicy
 from kvstore.shard.quotas import Quota, divide_capacity
 from kvstore.shard.settings import Settings
 from kvstore.store.arena import MIN_ARENA_BYTES, create_arena
@@ -94,7 +94,7 @@ class TenantRegistry:
         elif settings.backing:
             _log.info("[%s] does without the backing store: see --backing-region", quota.name)
         clustered = bool(settings.redis)
-        policy = TailFirstLru() if settings.policy == "lru" else PlacementPolicy(clustered)
+        policy = TailFirstLru() if settings.policy == "lru" else HitDensityPolicy(clustered)
         mapping = ArenaMapping(descriptor, owner=True)
         store = TieredStore(mapping.view, policy, tiers, retention, clustered)
         return Tenant(quota, mapping, Arena(descriptor, mapping.view), store)

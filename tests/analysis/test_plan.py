@@ -13,13 +13,13 @@ from click.testing import CliRunner
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from kvstore.analysis.fleet import Fleet
 from kvstore.analysis.plan.config import MAX_CONFIG_BYTES, Config, find_config
 from kvstore.analysis.plan.figures import ACCELERATORS, GIB, parse_rate
 from kvstore.analysis.plan.known import FAMILIES
 from kvstore.analysis.plan.measured import Timing, calibrate
 from kvstore.analysis.plan.model import Layers, read_model
 from kvstore.analysis.plan.roofline import Layout, Replica
+from kvstore.analysis.replicas import Fleet
 from kvstore.analysis.simulate import Simulation
 from kvstore.analysis.trace import read_timed_trace, read_trace
 from kvstore.cli.plan import plan as plan_command

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from kvstore.analysis import POLICIES
-from kvstore.analysis.fleet import Fleet
-from kvstore.analysis.rivals import Arc, Optimum
+from kvstore.analysis.baselines import Arc, Optimum
+from kvstore.analysis.replicas import Fleet
 from kvstore.analysis.shard_model import keys_of
 from kvstore.analysis.simulate import Simulation
 from kvstore.analysis.trace import MAX_LINE_BYTES, Request, read_trace
 from kvstore.base.prefix_lru import Lru, leading
-from kvstore.eviction.placement import PlacementPolicy
+from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.policy import Arrival, Cause, Use
 from kvstore.store.memory_tier import MemoryTier
 from kvstore_loadtest.eviction.bench import fleets_for, own_workload
@@ -68,7 +68,7 @@ def test_part_of_a_loop_stays_that_is_larger_than_the_tier():
 @pytest.mark.parametrize(("local_blocks", "wants_held"), [(4, False), (0, True)])
 def test_it_finds_out_whether_prompts_follow_their_prefix(local_blocks, wants_held):
     """Prompts come again and again, at the replica that holds them or at another."""
-    policy, rng, positions = PlacementPolicy(), random.Random(0), np.arange(4)
+    policy, rng, positions = HitDensityPolicy(), random.Random(0), np.arange(4)
 
     def use(number, local_blocks, new):
         keys = keys_of(range(4 * number, 4 * number + 4))
@@ -88,7 +88,7 @@ def test_it_finds_out_whether_prompts_follow_their_prefix(local_blocks, wants_he
 
 
 def test_of_two_blocks_the_cheaper_to_recompute_for_each_byte_goes_first():
-    policy = PlacementPolicy()
+    policy = HitDensityPolicy()
     for slot, cost in ((1, 1e-9), (2, 1e-10), (3, 1e-8)):
         store(policy, slot, cost_per_byte=cost)
     assert list(policy.ranking()) == [3, 1, 2]
@@ -96,7 +96,7 @@ def test_of_two_blocks_the_cheaper_to_recompute_for_each_byte_goes_first():
 
 
 def test_a_block_on_its_way_to_disk_goes_last_but_waits_only_so_long():
-    policy = PlacementPolicy()
+    policy = HitDensityPolicy()
     store(policy, 1, unwritten=True)
     store(policy, 2, unwritten=True)
     store(policy, 3)
@@ -108,7 +108,7 @@ def test_a_block_on_its_way_to_disk_goes_last_but_waits_only_so_long():
 
 
 def test_small_blocks_that_were_popular_give_way_to_large_ones():
-    pool, small = MemoryTier(16 * MIB, PlacementPolicy()), b"".join(chain("small", 4096))
+    pool, small = MemoryTier(16 * MIB, HitDensityPolicy()), b"".join(chain("small", 4096))
     sizes = np.full(4096, 4 * KIB)
     pool.commit(pool.reserve(small, sizes, b"", 1))
     for _ in range(5):
@@ -121,18 +121,18 @@ def test_small_blocks_that_were_popular_give_way_to_large_ones():
 
 
 def test_the_history_is_bounded_and_forgets_no_stored_or_held_block():
-    pool, held = MemoryTier(64 * 50, policy := PlacementPolicy()), b"".join(chain("held", 100))
+    pool, held = MemoryTier(64 * 50, policy := HitDensityPolicy()), b"".join(chain("held", 100))
     pool.note_held(held)
     for turn in range(1500):
         keys = keys_of(range(20 * turn, 20 * turn + 20))
         assert pool.commit(pool.reserve(keys, np.full(20, 64), b"", 1)) == 20
-    assert len(policy._nodes) < 2 * 128 * 50
-    assert policy._nodes.holders[policy._nodes.find(held)].all()
+    assert len(policy._table) < 2 * 128 * 50
+    assert policy._table.holders[policy._table.find(held)].all()
     assert len(list(policy.victims())) == 50
 
 
 def test_parents_in_a_ring_cannot_keep_blocks_for_ever():
-    policy, nowhere = PlacementPolicy(), np.zeros(2, np.int64)
+    policy, nowhere = HitDensityPolicy(), np.zeros(2, np.int64)
     for names in ([1, 2], [2, 1]):
         policy.use(Use(keys_of(names), np.arange(2), 2, 0, 0, nowhere != 0), nowhere)
     for slot in (1, 2):

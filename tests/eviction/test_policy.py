@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from kvstore.analysis.shard_model import keys_of
+from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
-from kvstore.eviction.placement import PlacementPolicy
 from kvstore.eviction.policy import Arrival, Cause, Use
 
-POLICIES = [TailFirstLru, PlacementPolicy, partial(PlacementPolicy, scattered=True)]
+POLICIES = [TailFirstLru, HitDensityPolicy, partial(HitDensityPolicy, clustered=True)]
 
 
 def admit(policy, blocks, parents, names=None, cause=Cause.PUT, **more):

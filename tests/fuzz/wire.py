@@ -11,8 +11,8 @@ import numpy as np
 from kvstore.base.arrays import KEY
 from kvstore.base.key_index import KeyIndex
 from kvstore.base.limits import MAX_BLOCK_BYTES
+from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
-from kvstore.eviction.placement import PlacementPolicy
 from kvstore.shard.grpc_service import ShardService
 from kvstore.shard.metrics import Metrics
 from kvstore.shard.quotas import Quota
@@ -81,7 +81,7 @@ def _metrics():
 
 def fuzz_shard_frames(draw):
     arena = v.page_buffer(ARENA_BYTES)
-    policy = draw.pick(PlacementPolicy, lambda: PlacementPolicy(True), TailFirstLru)()
+    policy = draw.pick(HitDensityPolicy, lambda: HitDensityPolicy(True), TailFirstLru)()
     store = TieredStore(arena, policy, clustered=True)
     tenant = SimpleNamespace(store=store, arena=Arena(-1, arena))
     host = SimpleNamespace(

@@ -8,7 +8,7 @@ import pytest
 
 import kvstore
 from kvstore.client import replica as reporting
-from kvstore.eviction.placement import PlacementPolicy
+from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.keys import part_keys
 from kvstore.local import Worker, await_written
 from kvstore.store.memory_tier import MemoryTier
@@ -88,14 +88,14 @@ def test_a_replica_that_is_killed_stops_counting(shard):
 
 
 def test_the_blocks_of_a_silent_replica_are_the_tiers_alone_again():
-    pool, now = MemoryTier(MIB, policy := PlacementPolicy()), [0]
+    pool, now = MemoryTier(MIB, policy := HitDensityPolicy()), [0]
     replicas = ReplicaTracker(pool, lambda keys, worth: worth, lambda keys: None, lambda: now[0])
     changes = [{"kind": pb.Change.HELD, "keys": KEYS[0] * 2}]
     for run, lasts_ms in ((1, 1000), (2, 3000)):
         replicas.apply_report(pb.Report(run=run, lasts_ms=lasts_ms, afresh=True, changes=changes))
     for now[0], holders in ((0.5, 2), (1, 1), (3, 0)):
         replicas.expire()
-        assert policy._nodes.holders.sum() == len(replicas) == holders
+        assert policy._table.holders.sum() == len(replicas) == holders
     assert replicas.apply_report(pb.Report(run=2, lasts_ms=1000, changes=changes)).unknown
 
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from kvstore.eviction.placement import PlacementPolicy
+from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.store.memory_tier import MemoryTier
 from support import KIB, MIB, chain, payload
 
@@ -18,7 +18,7 @@ class Clock:
 
 
 def make_pool(capacity_bytes, clock=None, **limits):
-    return MemoryTier(capacity_bytes, PlacementPolicy(), clock or Clock(), **limits)
+    return MemoryTier(capacity_bytes, HitDensityPolicy(), clock or Clock(), **limits)
 
 
 def reserve(pool, keys, sizes, parent=b""):

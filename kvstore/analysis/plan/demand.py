@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from kvstore.analysis.fleet import Fleet
 from kvstore.analysis.plan.roofline import Replica
+from kvstore.analysis.replicas import Fleet
 from kvstore.analysis.simulate import Outcome, Simulation, Tier
 from kvstore.analysis.trace import Request
 

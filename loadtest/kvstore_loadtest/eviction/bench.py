@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from kvstore.analysis import POLICIES, ROUTERS
-from kvstore.analysis.fleet import Fleet
+from kvstore.analysis.replicas import Fleet
 from kvstore.analysis.simulate import Outcome, Simulation
 from kvstore.analysis.trace import BLOCK_TOKENS, Request
 from kvstore_loadtest.eviction.replay import RealTier

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Self
 
 import kvstore
-from kvstore.analysis.fleet import Fleet, Step
+from kvstore.analysis.replicas import Fleet, Step
 from kvstore.analysis.shard_model import keys_of, shard_ids
 from kvstore.local import LocalError, local_shard
 from kvstore.wire.packed import split_keys

@@ -4,7 +4,7 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from kvstore.analysis.fleet import Step
+from kvstore.analysis.replicas import Step
 from kvstore.base.prefix_lru import Lru, leading
 
 
