@@ -9,7 +9,7 @@ from kvstore.base.prefix_lru import Lru, leading
 
 
 class LazyLru:
-    """LRU that takes a block only when a replica drops it."""
+    """An LRU tier that takes a block only when a replica drops it. `Simulation` runs it."""
 
     def __init__(self, capacity_blocks: int, replicas_cache: bool) -> None:
         self._blocks = Lru(capacity_blocks)
@@ -27,7 +27,10 @@ class LazyLru:
 
 
 class Arc:
-    """Megiddo and Modha's Adaptive Replacement Cache, meeting each chain from its tail."""
+    """Megiddo and Modha's Adaptive Replacement Cache, which `Simulation` runs as a baseline.
+
+    It uses each chain's blocks from the tail to the head, so that the head is evicted last.
+    """
 
     def __init__(self, capacity_blocks: int) -> None:
         self.written_blocks = 0
@@ -86,10 +89,11 @@ class Arc:
 
 
 class Optimum:
-    """Knows the future. It takes a block at its last use or drop before a replica will lack it.
+    """A tier that knows the future, which `Simulation` runs as an upper bound.
 
-    Of too many such stays it gives up the one that ends last (Belady), which keeps the most blocks.
-    A block counts as a hit even behind a missing one, so no real policy does better in blocks.
+    It takes a block at the last use or drop before a replica will lack it, and the time until then
+    is called a stay. When it is full, it gives up the stay that ends last (Belady's rule). A block
+    counts as a hit even behind a missing one, so no real policy serves more blocks.
     """
 
     def __init__(self, capacity_blocks: int, steps: Sequence[Step]) -> None:

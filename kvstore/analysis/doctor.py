@@ -24,6 +24,8 @@ _HUGE_PAGES = "sys/kernel/mm/transparent_hugepage/shmem_enabled"
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one check, which `kvstore doctor` prints as a row."""
+
     name: str
     # "absent" is hardware that this host does without. "slow" works, and "broken" does not.
     state: Literal["ok", "absent", "slow", "broken"]

@@ -11,13 +11,18 @@ _MOST_LOAD = 1.25
 
 
 class Fleet(NamedTuple):
+    """The engine replicas in front of a simulated tier, and the router that `play` applies."""
+
     replicas: int = 1
     replica_blocks: int = 0
     router: str = "kv"
 
 
 class Step(NamedTuple):
-    """One request. The router does not look at the tier, so this holds for any policy."""
+    """One request after routing, as `play` gives it to a tier.
+
+    The router does not look at the tier, so the same steps hold for every policy.
+    """
 
     tokens: int
     chain: list[int]

@@ -23,7 +23,10 @@ def shard_ids(count: int) -> list[str]:
 
 
 class ClusterModel:
-    """Replicas with caches report as the vLLM shim does. Those without only get and put."""
+    """A simulated tier whose shards run the real eviction policy. `Simulation` drives it.
+
+    Replicas that have a cache report to it as the vLLM connector does. Others only get and put.
+    """
 
     def __init__(
         self,
@@ -71,15 +74,17 @@ class ClusterModel:
         """Each shard's blocks, and their positions."""
         if len(self._shards) == 1 and blocks:
             return {self._shards[0]: (blocks, list(range(len(blocks))))}
-        shares: dict[_Shard, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        by_shard: dict[_Shard, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for position, block in enumerate(blocks):
-            own, positions = shares[self._owners[block]]
+            own, positions = by_shard[self._owners[block]]
             own.append(block)
             positions.append(position)
-        return shares
+        return by_shard
 
 
 class _Shard:
+    """One shard of a `ClusterModel`. It calls its policy as `MemoryTier` does, without bytes."""
+
     def __init__(self, policy: Policy, capacity_blocks: int) -> None:
         self.policy = policy
         self.slots: dict[int, int] = {}

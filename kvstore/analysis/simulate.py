@@ -16,6 +16,8 @@ from kvstore.eviction.lru import TailFirstLru
 
 
 class Tier(Protocol):
+    """A cache that `Simulation` can replay a trace against: a model, a baseline or real shards."""
+
     @property
     def written_blocks(self) -> int: ...
 
@@ -24,11 +26,19 @@ class Tier(Protocol):
 
 
 class Outcome(NamedTuple):
+    """The result of one run, which `Simulation` returns to the commands that print it."""
+
     token_hit_rate: float
     written_blocks: int
 
 
 class Simulation:
+    """Replays one trace against tiers of any policy and size.
+
+    `kvstore simulate`, `kvstore plan` and the eviction benchmark use it. Requests are routed to
+    replicas once, and every run sees the same steps.
+    """
+
     def __init__(
         self,
         trace: Sequence[Request],

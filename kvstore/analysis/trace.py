@@ -21,6 +21,8 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 
 class Request(NamedTuple):
+    """One prompt of a trace, as `read_trace` returns it to the simulator and the planner."""
+
     tokens: int
     # Numbered from 1 in order of appearance. A block stands for all before it too.
     chain: list[int]

@@ -76,7 +76,7 @@ class HitDensityPolicy:
         table, slots = self._table, np.array(blocks)
         # A large block advances the clock by as many average blocks as it displaces. Otherwise
         # small blocks that were once popular would hardly age.
-        table.now += max(int(arrival.share * table.stored_blocks) - len(blocks), 0)
+        table.now += max(int(arrival.capacity_share * table.stored_blocks) - len(blocks), 0)
         found = table.find(arrival.keys)
         nodes = table.add_missing(arrival.keys, found)
         if (highest := max(blocks)) >= len(self._node_by_slot):

@@ -16,9 +16,9 @@ _PARKED = -1
 class TailFirstLru:
     """Evicts the least recently used block that has no pin and no child.
 
-    The disk tier always uses this policy, and the memory tier does with `--policy lru`. It has no
-    lock of its own. The queue is a circular list through slot 0. It is kept in arrays, so that a
-    block costs 16 bytes and no Python object.
+    The memory tier and the simulator call it under `--policy lru`. It has no lock of its own. The
+    queue is a circular list through slot 0. It is kept in arrays, so that a block costs 16 bytes
+    and no Python object.
 
     A block's reference count is the number of its pins and children. If its turn comes while that
     count is above 0, it is parked outside the queue, and it returns as the oldest block when the

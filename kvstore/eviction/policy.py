@@ -8,7 +8,7 @@ from kvstore.base.arrays import Flags, Numbers
 
 
 class Cause(Enum):
-    """The reason why blocks are admitted."""
+    """The reason why blocks are admitted, which a tier gives to its policy in an `Arrival`."""
 
     # A client put them, and the put is all that the shard learns about their prompt.
     PUT = auto()
@@ -19,7 +19,7 @@ class Cause(Enum):
 
 
 class Arrival(NamedTuple):
-    """What the tier knows about the blocks of one `admit` call."""
+    """What a tier tells its policy about the blocks of one `admit` call."""
 
     keys: bytes
     cause: Cause
@@ -28,13 +28,16 @@ class Arrival(NamedTuple):
     # The seconds that it takes to recompute one byte of them, or 0 if that is unknown.
     cost_per_byte: float = 0.0
     # The fraction of the tier's capacity that they take together.
-    share: float = 0.0
+    capacity_share: float = 0.0
     # The blocks are pieces of a checkpoint, and `touch_checkpoint` follows.
     checkpoint: bool = False
 
 
 class Use(NamedTuple):
-    """A replica's report of one prompt. A shard of a cluster gets only the keys that it owns."""
+    """A replica's report of one prompt, which the tier passes to `Policy.use`.
+
+    A shard of a cluster gets only the keys that it owns.
+    """
 
     keys: bytes
     # For each key, the index of its block in the prompt's chain. Several keys may share an index.

@@ -30,6 +30,8 @@ _TROUBLES = {
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem that a `Check` found, with the evidence and remedy that the report prints."""
+
     kind: str
     summary: str
     # By the replica, GPU or model that it is about.
@@ -39,6 +41,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Check:
+    """The verdict on one of the five causes, as `check_all` returns it for the report."""
+
     cause: str
     title: str
     # Time with no work to do, or time lost in doing it. The two have different wholes.
@@ -51,6 +55,8 @@ class Check:
 
 @dataclass(frozen=True)
 class _Sign:
+    """Evidence about one replica, GPU or model, which `check_all` groups into findings."""
+
     kind: str
     subject: str
     evidence: str
@@ -58,6 +64,8 @@ class _Sign:
 
 @dataclass(frozen=True)
 class _Gap:
+    """Data that a check needed and did not have. `check_all` lists it as unknown."""
+
     lacks: str
     # Whether the cause can be ruled out all the same.
     minor: bool = False
@@ -143,7 +151,7 @@ def _kv_memory(figures: Figures) -> _Signs:
             )
 
 
-def _placement(figures: Figures) -> _Signs:
+def _misplaced_work(figures: Figures) -> _Signs:
     yield from _need_requests(figures)
     pools = _pools(figures.replicas).values()
     if figures.replicas and all(len(pool) == 1 for pool in pools):
@@ -305,7 +313,7 @@ def _counts(by_cause: dict[str, float]) -> str:
 _CAUSES: list[tuple[str, str, Callable[[Figures], _Signs]]] = [
     ("idle", "Allocated but idle", _idle),
     ("kv_memory", "Out of KV memory", _kv_memory),
-    ("placement", "Badly placed", _placement),
+    ("placement", "Badly placed", _misplaced_work),
     ("recompute", "Recomputing, or waiting on the tier", _recompute),
     ("memory_bandwidth", "Bound by memory bandwidth", _memory_bandwidth),
 ]

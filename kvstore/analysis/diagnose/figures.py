@@ -65,6 +65,8 @@ _FULL_USAGE = 0.95
 
 @dataclass(frozen=True)
 class Connector:
+    """What the kvstore connector of one `Replica` saved and lost during the window."""
+
     saved_tokens: float
     time_saved_s: float
     time_lost_s: float
@@ -74,6 +76,8 @@ class Connector:
 
 @dataclass(frozen=True)
 class Replica:
+    """What one vLLM replica did during the window. The checks read it from `Figures`."""
+
     name: str
     pod: str
     host: str
@@ -168,6 +172,8 @@ class Replica:
 
 @dataclass(frozen=True)
 class Tier:
+    """What all shards together did during the window. The checks read it from `Figures`."""
+
     shards: int
     lookup_hit_blocks: float
     lookup_miss_blocks: float
@@ -192,6 +198,8 @@ class Tier:
 
 @dataclass(frozen=True)
 class Figures:
+    """The summary of a `Window` by replica, GPU and tier, on which `check_all` runs its checks."""
+
     window_s: float
     replicas: list[Replica]
     gpus: list[Gpu]

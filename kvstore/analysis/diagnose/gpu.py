@@ -32,7 +32,10 @@ _RUNS_FROM = 0.01
 
 @dataclass(frozen=True)
 class Gpu:
-    """A card or a MIG instance, while it was allocated. None is what DCGM did not report."""
+    """What a card or MIG instance did while it was allocated. The checks read it from `Figures`.
+
+    A field is None if DCGM did not report it.
+    """
 
     name: str
     host: str

@@ -20,8 +20,8 @@ _STYLES = {"found": "bold red", "not found": "green", "cannot tell": "yellow"}
 
 
 @dataclass(frozen=True)
-class Fleet:
-    """Shares of the time for which replicas ran and GPUs were allocated."""
+class FleetIdleness:
+    """The part of a `Report` that says how much of their time replicas and GPUs were idle."""
 
     replicas: int
     replica_idle_share: float | None
@@ -32,7 +32,7 @@ class Fleet:
 
 @dataclass(frozen=True)
 class Workload:
-    """Shares of the requests' own time and of their prompts, however few they were."""
+    """The part of a `Report` that says where the requests' time and prompt tokens went."""
 
     requests: int
     time_shares: dict[str, float]
@@ -41,9 +41,11 @@ class Workload:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `diagnose`, which `kvstore diagnose` prints as text or JSON."""
+
     # The first that was found.
     cause: str | None
-    fleet: Fleet
+    fleet: FleetIdleness
     workload: Workload
     checks: list[Check]
     figures: Figures
@@ -55,7 +57,7 @@ def diagnose(window: Window) -> Report:
     held = [gpu for gpu in figures.gpus if gpu.allocated_share]
     inactive = [1 - gpu.active_share for gpu in held]
     idle = [1 - each.busy_share for each in replicas]
-    fleet = Fleet(
+    fleet = FleetIdleness(
         replicas=len(replicas),
         replica_idle_share=fmean(idle, [each.span_s for each in replicas]) if idle else None,
         allocated_gpus=len(held),
@@ -128,7 +130,7 @@ def _details(check: Check) -> Table:
     return table
 
 
-def _fleet_lines(fleet: Fleet) -> Iterator[str]:
+def _fleet_lines(fleet: FleetIdleness) -> Iterator[str]:
     if fleet.replica_idle_share is not None:
         idle = f"{fleet.replica_idle_share:.0%}"
         yield f"{fleet.replicas} replica(s) had no request {idle} of the time."

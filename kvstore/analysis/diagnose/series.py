@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Target(NamedTuple):
-    """One process that serves metrics."""
+    """One process that serves metrics. Each `Series` names the target that it came from."""
 
     name: str
     address: str
@@ -22,6 +22,8 @@ class Target(NamedTuple):
 
 @dataclass(frozen=True)
 class Series:
+    """The values of one metric with one set of labels, as a source collects them in a `Window`."""
+
     target: Target
     name: str
     # The exporter's own, without those that Prometheus adds.
@@ -32,13 +34,15 @@ class Series:
 
 @dataclass(frozen=True)
 class Window:
+    """All the series that a source read over a span of time. `diagnose` takes it as input."""
+
     series: list[Series]
     # What went wrong with the sources.
     notes: list[str]
 
 
 class Readings:
-    """The series of one replica, GPU or shard."""
+    """The series of one replica, GPU or shard, from which `Figures` computes its summary."""
 
     def __init__(self, series: Iterable[Series]) -> None:
         self._by_name = defaultdict(list)

@@ -31,10 +31,12 @@ _RETRIES = urllib3.Retry(total=None, connect=0, read=0, other=0, redirect=2)
 
 
 class SourceError(Exception):
-    """A source gave no metrics. The message never holds a password."""
+    """Tells `kvstore diagnose` that a source gave no metrics. Its message holds no password."""
 
 
 class Scraper:
+    """Builds a `Window` by polling metrics endpoints, for `kvstore diagnose` without Prometheus."""
+
     def __init__(self, urls: Sequence[str]) -> None:
         if len(urls) > MAX_ENDPOINTS:
             raise SourceError(

@@ -14,7 +14,10 @@ _INHERITED = ("dtype", "torch_dtype", "quantization_config", "tie_word_embedding
 
 
 class Config:
-    """The language model's settings. Where several names mean one thing, the first found counts."""
+    """The language model's settings from a config.json, which `read_model` looks up.
+
+    Where a setting has several names, the first name that is found counts.
+    """
 
     def __init__(self, settings: dict[str, Any], source: str) -> None:
         for nest in _NESTS:

@@ -18,7 +18,7 @@ _LEAST_SPAN_S = 0.001
 
 @dataclass(frozen=True)
 class Demand:
-    """Of one copy of each block."""
+    """The capacity and throughput that `size_tier` must provide for one copy of each block."""
 
     requests_per_s: float
     token_hit_rate: float
@@ -57,7 +57,10 @@ def trace_rate(times_s: Sequence[float | None]) -> float:
 
 
 class Replay(Simulation):
-    """Behind a router that follows prefixes, and replicas that keep what their memory holds."""
+    """A simulation from which `make_plan` derives the demand of a trace.
+
+    Its router follows prefixes, and its replicas cache as much as their memory holds.
+    """
 
     def __init__(
         self,

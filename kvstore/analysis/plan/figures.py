@@ -13,7 +13,10 @@ OWN, MEASURED = "own", "measured"
 
 @dataclass(frozen=True)
 class Figures:
-    """`--assume` sets any of them. How a name ends says how its value is written."""
+    """The hardware figures and assumptions that `make_plan` works from.
+
+    `--assume` sets any of them. The end of a field's name says how its value is written.
+    """
 
     # One device. Arithmetic is dense and in 16 bits, and a 0 is unknown.
     tflops: float = 0

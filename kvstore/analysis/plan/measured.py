@@ -11,7 +11,10 @@ BLOCK_TOKENS = 16
 
 
 class Timing(NamedTuple):
-    """To the first token of one prompt, with the parts that grow at a rate of their own."""
+    """The measured times to one prompt's first token, which `calibrate` and `compare` read.
+
+    The parts that grow at different rates with the prompt's length are timed separately.
+    """
 
     recompute_s: float
     prefill_attention_s: float
@@ -26,6 +29,8 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurement:
+    """The timings that a `Machine` took of one model, for `make_plan` to calibrate on."""
+
     device: str
     transport: str | None
     kv_bytes_per_token: int
@@ -35,7 +40,10 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Comparison:
-    """An error is the prediction over the measurement, less one."""
+    """The predicted and measured times of one prompt, as `compare` returns them for a plan.
+
+    An error is the prediction divided by the measurement, minus one.
+    """
 
     tokens: int
     recompute_s: float

@@ -25,7 +25,7 @@ _REFUSED = {
 
 @dataclass(frozen=True)
 class Layers:
-    """Those that attend alike: `full`, or within a `sliding` or `chunked` window."""
+    """A `Model`'s layers that attend alike: `full`, or within a `sliding` or `chunked` window."""
 
     attention: str
     window_tokens: int
@@ -46,7 +46,7 @@ class Layers:
 
 
 class _Attention(NamedTuple):
-    """Of one layer."""
+    """The size and arithmetic of one layer's attention, from which `read_model` adds up a model."""
 
     name: str
     kv_heads: int
@@ -58,6 +58,8 @@ class _Attention(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
+    """The sizes and arithmetic of a model. `read_model` builds it, and the roofline reads it."""
+
     attention: str
     heads: int
     kv_heads: int

@@ -27,7 +27,7 @@ _MOST_REQUESTS_PER_S = 180
 
 @dataclass(frozen=True)
 class Question:
-    """The command's options. None leaves the choice to the plan."""
+    """The options that `kvstore plan` passes to `make_plan`, which fills in those that are None."""
 
     model: str
     accelerator: str = "h100"
@@ -47,7 +47,7 @@ class Question:
 
 
 class Machine(Protocol):
-    """This one, where that is the accelerator."""
+    """The local machine, which `make_plan` measures when it is named as the accelerator."""
 
     memory_bytes: int
     # Unless the model runs in its own dtype.
@@ -58,7 +58,7 @@ class Machine(Protocol):
 
 @dataclass(frozen=True)
 class Savings:
-    """What recompute would have taken. None where the device's figure is not known."""
+    """What recompute would have cost, as part of a `Plan`. A figure is None if it is unknown."""
 
     devices: float
     watts: float | None
@@ -67,7 +67,7 @@ class Savings:
 
 @dataclass(frozen=True)
 class Simulated:
-    """Token hit rates on the trace."""
+    """The token hit rates that the simulator found on the trace, as part of a `Plan`."""
 
     without_tier: float
     planned: float
@@ -76,6 +76,8 @@ class Simulated:
 
 @dataclass(frozen=True)
 class Plan:
+    """The answer that `make_plan` returns, and that `kvstore plan` prints as tables or JSON."""
+
     model: str
     config_source: str
     kv_bytes_per_token: int

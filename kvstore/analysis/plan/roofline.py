@@ -11,7 +11,7 @@ MAX_DEVICES = 128
 
 @dataclass(frozen=True)
 class Work:
-    """Of a step, or of a second."""
+    """The arithmetic and memory traffic of one step. `Speeds` uses it for those of one second."""
 
     matrix_flops: float
     weight_bytes: float
@@ -21,7 +21,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Speeds:
-    """What a replica reaches, with all its devices."""
+    """The rates that a `Replica` reaches with all of its devices, either rated or measured."""
 
     per_s: Work
     link_bytes_per_s: float
@@ -30,7 +30,7 @@ class Speeds:
 
 @dataclass(frozen=True)
 class Step:
-    """A point under the roofline."""
+    """The predicted time of one prefill or decode step, which `Replica` returns for a plan."""
 
     batch: int
     seconds: float
@@ -41,7 +41,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Times:
-    """To the first token of a prompt, computed whole or with all but its last token reloaded."""
+    """The times to a prompt's first token, which `Replica` predicts for a plan.
+
+    The prompt is either computed whole, or reloaded except for its last token.
+    """
 
     tokens: int
     recompute_s: float
@@ -73,7 +76,7 @@ def decode_work(model: Model, tokens: int, batch: int = 1) -> Work:
 
 @dataclass(frozen=True)
 class Layout:
-    """A model over the devices of one replica, by tensor parallelism."""
+    """How `lay_out` spreads a model over the devices of one replica, by tensor parallelism."""
 
     devices: int
     # Past the number of KV heads, several devices hold and load the same KV.
@@ -116,6 +119,8 @@ def rated_speeds(model: Model, figures: Figures, devices: int, link_bytes_per_s:
 
 @dataclass(frozen=True)
 class Replica:
+    """One engine on its devices. The planner asks it how long prefill, decode and reload take."""
+
     model: Model
     layout: Layout
     speeds: Speeds

@@ -15,6 +15,8 @@ _BUFFER_PROMPTS = 8
 
 @dataclass(frozen=True)
 class Tier:
+    """The size and price of a cluster that meets a demand, as `size_tier` returns it."""
+
     shards: int
     # The need that takes the most shards.
     limited_by: str
@@ -69,14 +71,14 @@ def size_tier(
             shards, limited_by, copies, memory_gib * GIB, nvme_gib * GIB, traffic, watts, usd
         )
 
-    choices = [built(stored_bytes, 0)]
+    candidates = [built(stored_bytes, 0)]
     if figures.shard_nvme_bytes:
         # A drive takes only so many times its size a day, so a busy one is larger than its data.
         endurance_bytes = writes * 86_400 / figures.drive_writes_per_day
         nvme_bytes, need = max((stored_bytes, "NVMe capacity"), (endurance_bytes, "NVMe endurance"))
         buffer_bytes = max(writes * _BUFFER_S, prompt_bytes * _BUFFER_PROMPTS)
-        choices.append(built(buffer_bytes, nvme_bytes / figures.tier_share, need))
-    return min(choices, key=lambda tier: tier.usd_per_month)
+        candidates.append(built(buffer_bytes, nvme_bytes / figures.tier_share, need))
+    return min(candidates, key=lambda tier: tier.usd_per_month)
 
 
 def _quantity(size_bytes: int) -> str:
