@@ -27,7 +27,7 @@ def soak(duration_s: float, seed: int | None, as_json: bool) -> None:
     """
     from kvstore.cli.progress import steps
     from kvstore.local import LocalError
-    from kvstore_loadtest.cluster.network import isolate
+    from kvstore_loadtest.network import isolate
 
     try:
         isolate()

@@ -14,7 +14,8 @@ import numpy as np
 from kvstore.base.labels import model_tag
 from kvstore.base.limits import MAX_LEASE_S, MAX_SHARDS, MAX_TOKEN_BYTES
 from kvstore.client import calls
-from kvstore.client.buffers import Buffers, HostBuffers, as_buffers
+from kvstore.client.as_buffers import as_buffers
+from kvstore.client.buffers import Buffers, HostBuffers
 from kvstore.client.cluster_view import ClusterView, LiveShards
 from kvstore.client.connection_pool import TRANSPORTS
 from kvstore.client.replica import Replica

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import kvstore
 from kvstore_loadtest.cluster.local import LocalCluster
-from kvstore_loadtest.cluster.network import SWITCH_IP, Network
 from kvstore_loadtest.cluster.traffic import Traffic
+from kvstore_loadtest.network import SWITCH_IP, Network
 from support import MIB, wait_until
 
 with ExitStack() as stack:

@@ -16,7 +16,7 @@ from kvstore.local import LocalError, child_process
 from kvstore.wire.address import Address
 from kvstore_loadtest.bench import lmcache, mooncake
 from kvstore_loadtest.bench.stores import TIMEOUT_S, Server
-from kvstore_loadtest.cluster.network import isolate, run
+from kvstore_loadtest.network import isolate, run
 from kvstore_loadtest.redis_server import free_address
 
 _PACKAGES = {"Mooncake": "mooncake-transfer-engine-non-cuda", "LMCache": "lmcache"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from kvstore.local import LocalShard, Worker, local_shard
 from kvstore.wire.control import Credentials
 from kvstore_loadtest.cluster.local import LocalCluster
-from kvstore_loadtest.cluster.network import SWITCH_IP, Host, Network, run
+from kvstore_loadtest.network import SWITCH_IP, Host, Network, run
 from kvstore_loadtest.soak.load import Load, Tally
 
 TOKEN, ADMIN = "soak", Credentials("soak-admin")
