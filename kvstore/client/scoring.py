@@ -24,12 +24,12 @@ class Profile(NamedTuple):
     queued_tokens: int
 
     @classmethod
-    def of(cls, message: pb.Profile) -> Self:
+    def of(cls, told: pb.Profile) -> Self:
         space = None
-        if message.block_tokens:
-            space = Namespace(message.model, message.revision, message.layout, message.block_tokens)
-        speeds = _seconds(message.prefill_s_per_token), _seconds(message.load_s_per_token)
-        return cls(message.name, space, tuple(message.parts), *speeds, message.queued_tokens)
+        if told.block_tokens:
+            space = Namespace(told.model, told.revision, told.layout, told.block_tokens)
+        speeds = _seconds(told.prefill_s_per_token), _seconds(told.load_s_per_token)
+        return cls(told.name, space, tuple(told.parts), *speeds, told.queued_tokens)
 
 
 class Score(NamedTuple):

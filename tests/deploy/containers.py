@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from kvstore_loadtest.cluster import network
+from kvstore_loadtest import network
 
 REPOSITORY = Path(__file__).parents[2]
 CHART = REPOSITORY / "deploy/helm/kvstore"
