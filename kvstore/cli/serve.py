@@ -16,7 +16,7 @@ import click
 from kvstore.base.units import format_size, parse_duration, parse_size
 from kvstore.cli.daemon import prepare_to_serve
 from kvstore.cli.options import ADDRESS, FILE, SECRET, option
-from kvstore.shard.cluster.statefulset import Pod
+from kvstore.shard.statefulset import Pod
 from kvstore.store.disk.spec import DiskSpec
 from kvstore.wire.address import DEFAULT_ADDRESS
 

@@ -8,14 +8,12 @@ import errno
 import socket
 import threading
 from collections import Counter
+from collections.abc import Callable
 
 from kvstore.base.limits import MAX_CONNECTIONS
 from kvstore.base.throttled_log import ThrottledLog
-from kvstore.shard.host import Host
-from kvstore.shard.metrics import Metrics
 from kvstore.shard.session import STALL_S, Session
 from kvstore.transport.contract import Port
-from kvstore.transport.ucx.shard_end import UcxAccess
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.channel import Channel
 from kvstore.wire.deadline import Deadline
@@ -27,11 +25,9 @@ _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class FrameServer:
-    def __init__(self, ends: list[Port], ucx: UcxAccess, host: Host, metrics: Metrics) -> None:
-        self._ucx = ucx
+    def __init__(self, ends: list[Port], new_session: Callable[[Channel, Port], Session]) -> None:
         self._ends = ends
-        self._host = host
-        self._metrics = metrics
+        self._new_session = new_session
         self._log = ThrottledLog("kvstore.shard")
         self._lock = threading.Lock()
         self._stopped = threading.Event()
@@ -69,7 +65,7 @@ class FrameServer:
                 self._forget(channel)
 
     def _admit(self, channel: Channel, end: Port) -> None:
-        session = Session(channel, end, self._ucx, self._host, self._metrics)
+        session = self._new_session(channel, end)
         with self._lock:
             if len(self._sessions) >= MAX_CONNECTIONS:
                 raise RuntimeError(f"the shard is at its limit of {MAX_CONNECTIONS} connections")

@@ -11,9 +11,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from kvstore.base.limits import MAX_CONNECTIONS, MAX_REQUEST_BYTES
-from kvstore.client.scoring import Prompt, score
-from kvstore.shard.host import Host
+from kvstore.client.scoring import Prompt
+from kvstore.shard.cluster.agent import ClusterAgent
+from kvstore.shard.purger import Purger
 from kvstore.shard.quotas import Quota
+from kvstore.shard.scorer import Scorer
+from kvstore.shard.tenants import TenantRegistry
 from kvstore.wire import packed, shard_pb2_grpc
 from kvstore.wire import shard_pb2 as pb
 
@@ -29,14 +32,21 @@ _OPTIONS = [
 class ShardService(shard_pb2_grpc.ShardServicer):
     def __init__(
         self,
-        host: Host,
+        *,
+        tenants: TenantRegistry,
+        cluster: ClusterAgent | None,
+        purger: Purger,
+        scorer: Scorer,
         quotas: list[Quota],
         admin_token: str | None,
         ports: pb.SignInReply,
         status: Callable[[str | None], pb.StatusReply],
     ) -> None:
         """`status` is of one tenant, or of all."""
-        self._host = host
+        self._tenants = tenants
+        self._cluster = cluster
+        self._purger = purger
+        self._scorer = scorer
         self._quotas = quotas
         self._admin_token = admin_token
         self._ports = ports
@@ -44,14 +54,15 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     def SignIn(self, request: pb.SignInRequest, context: grpc.ServicerContext) -> pb.SignInReply:
         name = self._tenant_of(request.token, context)
-        reply = pb.SignInReply(topology=self._host.topology(name))
-        if tenant := self._host.tenants.get(name):
+        topology = self._cluster.topology(name) if self._cluster else pb.Topology()
+        reply = pb.SignInReply(topology=topology)
+        if tenant := self._tenants.get(name):
             reply.MergeFrom(self._ports)
             reply.ticket = tenant.ticket
         return reply
 
     def Lookup(self, request: pb.LookupRequest, context: grpc.ServicerContext) -> pb.LookupReply:
-        tenant = self._host.tenants.get(self._tenant_of(request.token, context))
+        tenant = self._tenants.get(self._tenant_of(request.token, context))
         try:
             packed.count_keys(request.keys)
         except packed.ProtocolError as error:
@@ -59,13 +70,14 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return pb.LookupReply(count=tenant.store.lookup(request.keys) if tenant else 0)
 
     def Score(self, request: pb.ScoreRequest, context: grpc.ServicerContext) -> pb.ScoreReply:
-        if not (locate := self._host.locator(self._tenant_of(request.token, context))):
-            context.abort(grpc.StatusCode.UNAVAILABLE, "it is connecting to its cluster: ask again")
+        tenant = self._tenant_of(request.token, context)
         prompt = Prompt(request.token_ids[:], request.salt or None, request.adapter or None)
         try:
-            scores = score(locate, prompt, request.replicas)
+            scores = self._scorer.score(tenant, prompt, request.replicas)
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        if scores is None:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "it is connecting to its cluster: ask again")
         return pb.ScoreReply(scores=[pb.ReplicaScore(**each._asdict()) for each in scores])
 
     def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusReply:
@@ -75,11 +87,13 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     def Purge(self, request: pb.PurgeRequest, context: grpc.ServicerContext) -> pb.PurgeReply:
         with self._as_admin(request.token, context):
-            return self._host.purge(request.tenant, request.model)
+            return self._purger.purge(request.tenant, request.model)
 
     def Drain(self, request: pb.DrainRequest, context: grpc.ServicerContext) -> pb.ClusterStatus:
         with self._as_admin(request.token, context):
-            return self._host.drain()
+            if not self._cluster:
+                raise ValueError("it is in no cluster, so no shard could take its blocks")
+            return self._cluster.drain()
 
     def _tenant_of(self, token: str, context: grpc.ServicerContext) -> str:
         for quota in self._quotas:
@@ -103,11 +117,11 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
 
-def grpc_server(service: ShardService) -> grpc.Server:
+def grpc_server() -> grpc.Server:
+    """Returns a server with only the health service. The caller binds it and adds the rest."""
     server = grpc.server(
         ThreadPoolExecutor(_WORKERS), options=_OPTIONS, maximum_concurrent_rpcs=MAX_CONNECTIONS
     )
-    shard_pb2_grpc.add_ShardServicer_to_server(service, server)
     checks = health.HealthServicer()
     checks.set(
         pb.DESCRIPTOR.services_by_name["Shard"].full_name, health_pb2.HealthCheckResponse.SERVING

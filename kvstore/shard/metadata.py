@@ -8,7 +8,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
-from kvstore.shard.purges import well_formed
+from kvstore.shard.purge_log import well_formed
 from kvstore.store.disk.folder import METADATA_FILE
 
 _log = logging.getLogger("kvstore.shard")

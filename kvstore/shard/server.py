@@ -6,6 +6,7 @@ import ssl
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -13,19 +14,29 @@ from urllib.parse import urlsplit
 import grpc
 from prometheus_client import start_http_server
 
+from kvstore.base.labels import Clock, Retention
 from kvstore.base.limits import MAX_CONNECTIONS
+from kvstore.shard.cluster.agent import ClusterAgent, own_registration
 from kvstore.shard.frame_server import FrameServer
 from kvstore.shard.grpc_service import ShardService, grpc_server
-from kvstore.shard.host import Host
+from kvstore.shard.metadata import ShardMetadata
 from kvstore.shard.metrics import Metrics
+from kvstore.shard.purge_log import PurgeLog
+from kvstore.shard.purger import Purger
 from kvstore.shard.quotas import Quota, read_quotas
+from kvstore.shard.scorer import Scorer
+from kvstore.shard.session import Session
 from kvstore.shard.settings import Settings
+from kvstore.shard.tenants import TenantRegistry
 from kvstore.store.arena import check_fits
+from kvstore.store.disk.tier import lock_folders
 from kvstore.transport.shm import ShmShardEnd
 from kvstore.transport.tcp import TcpShardEnd
 from kvstore.transport.ucx.shard_end import UcxAccess
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
+from kvstore.wire.control import Credentials
+from kvstore.wire.shard_pb2_grpc import add_ShardServicer_to_server
 
 Status = TypeVar("Status", pb.PoolStatus, pb.TierStatus)
 
@@ -41,47 +52,36 @@ class Shard:
         self._started_at = time.monotonic()
         self._version = version("kvstore-tier")
         self._settings = settings
-        quotas = (
-            read_quotas(settings.tenants) if settings.tenants else [Quota("", settings.token or "")]
-        )
-        if settings.admin_token in [quota.token for quota in quotas if quota.token]:
-            raise ValueError("--admin-token must differ from every tenant's token")
+        self._quotas = _quotas(settings)
         check_fits(settings.memory_bytes)
         tls = _server_context(settings)
+        host = self._check_listen_address()
 
-        with _listening("--listen", settings.listen), _listen(settings.listen) as trial:
-            # gRPC would not say why a bind failed, and may bind only part of what a name means.
-            host = trial.getsockname()[0]
-        loopback = ipaddress.ip_address(host).is_loopback
-        self.is_open = not (loopback or quotas[0].token)
-        if self.is_open and not settings.allow_anonymous:
-            raise ValueError(
-                f"whoever can reach {settings.listen} could read and store blocks: "
-                "give --token or --tenants, or else --allow-anonymous"
-            )
-        self._host = Host(settings, quotas)
+        self._open_tenants()
         metrics = Metrics(self.status)
+
         with _listening("--frames-port", frames_at := Address(host, settings.frames_port)):
             tcp = TcpShardEnd(_listen(frames_at), tls)
         shm = ShmShardEnd()
         self.frames_address = Address(host, tcp.listener.getsockname()[1])
-        # UCX passes by tokens and TLS, so only a shard that guards nothing allows it unasked.
-        allowed = (
-            loopback and not (quotas[0].token or tls) if settings.ucx is None else settings.ucx
-        )
-        ucx = UcxAccess([tenant.arena for tenant in self._host.tenants], loopback, allowed)
-        if settings.ucx:
-            ucx.open_all()
-        self._frames = FrameServer([shm, tcp], ucx, self._host, metrics)
+        ucx = self._open_ucx(host)
+        self._grpc = grpc_server()
+        with _listening("--listen", settings.listen):
+            self.address = Address(host, self._bind(str(Address(host, settings.listen.port))))
 
+        # The other shards are told our address, so the agent is made after the port is bound.
+        self._credentials = {q.name: Credentials(q.token, settings.tls) for q in self._quotas}
+        self._cluster = self._new_cluster_agent() if settings.redis else None
+        self.redis_location = self._cluster.membership.location if self._cluster else None
+
+        new_session = partial(
+            Session, tenants=self._tenants, cluster=self._cluster, ucx=ucx, metrics=metrics
+        )
+        self._frames = FrameServer([shm, tcp], new_session)
         ports = pb.SignInReply(
             frames_port=self.frames_address.port, shm_socket=shm.socket_name, rdma=ucx.has_rdma
         )
-        service = ShardService(self._host, quotas, settings.admin_token, ports, self.status)
-        self._grpc = grpc_server(service)
-        with _listening("--listen", settings.listen):
-            self.address = Address(host, self._bind(str(Address(host, settings.listen.port))))
-        self.redis_location = self._host.prepare(_advertised(settings, self.address))
+        add_ShardServicer_to_server(self._new_service(ports), self._grpc)
 
         self.metrics_address = None
         if metrics_at := settings.metrics:
@@ -90,7 +90,8 @@ class Shard:
             self.metrics_address = Address(metrics_at.host, http.server_port)
         self._frames.start()
         self._grpc.start()
-        self._host.join()
+        if self._cluster:
+            self._cluster.join()
 
     def status(self, tenant: str | None = None) -> pb.StatusReply:
         """Of one tenant, or of all."""
@@ -100,7 +101,7 @@ class Shard:
                 pool=each.store.status(),
                 tiers=each.store.tier_statuses(),
             )
-            for each in self._host.tenants
+            for each in self._tenants
             if tenant in (None, each.quota.name)
         ]
         tiers = [tier for each in tenants for tier in each.tiers]
@@ -118,7 +119,7 @@ class Shard:
                 if (named := [tier for tier in tiers if tier.name == name])
             ],
             tenants=tenants if self._settings.tenants else [],
-            cluster=self._host.cluster_status(),
+            cluster=self._cluster.status() if self._cluster else None,
         )
         for shard in (*reply.cluster.live, *reply.cluster.down) if tenant is not None else ():
             for name in set(shard.weights) - {tenant}:
@@ -127,12 +128,71 @@ class Shard:
 
     def stop(self) -> None:
         """Hands off while it still serves, then writes memory down. A stuck drive makes it wait."""
-        self._host.leave(self._settings.grace_s * _HAND_OFF_FRACTION)
-        for tenant in self._host.tenants:
+        if self._cluster:
+            self._cluster.leave(self._settings.grace_s * _HAND_OFF_FRACTION)
+        for tenant in self._tenants:
             tenant.mapping.stop_faulting()
         self._grpc.stop(_STOP_GRACE_S).wait()
         self._frames.stop()
-        self._host.close()
+        self._tenants.close()
+
+    def _check_listen_address(self) -> str:
+        """Returns the numeric host to listen on. Refuses to admit strangers unless told to."""
+        settings = self._settings
+        with _listening("--listen", settings.listen), _listen(settings.listen) as trial:
+            # gRPC would not say why a bind failed, and may bind only part of what a name means.
+            host: str = trial.getsockname()[0]
+        self.is_open = not (ipaddress.ip_address(host).is_loopback or self._quotas[0].token)
+        if self.is_open and not settings.allow_anonymous:
+            raise ValueError(
+                f"whoever can reach {settings.listen} could read and store blocks: "
+                "give --token or --tenants, or else --allow-anonymous"
+            )
+        return host
+
+    def _open_tenants(self) -> None:
+        """Loads the saved purges first, so that recovery from disk skips the purged blocks."""
+        settings = self._settings
+        # With tenants, each disk tier locks only its own subfolder of these.
+        self._locked_folders = lock_folders(settings.disks) if settings.tenants else []
+        self._clock = Clock()
+        retentions = {quota.name: Retention(quota.ttl_s, self._clock) for quota in self._quotas}
+        self._metadata = ShardMetadata([spec.folder for spec in settings.disks])
+        self._purges = PurgeLog(retentions, self._clock, self._metadata.purges, self._metadata.save)
+        self._tenants = TenantRegistry(settings, self._quotas, retentions)
+
+    def _open_ucx(self, host: str) -> UcxAccess:
+        settings = self._settings
+        loopback = ipaddress.ip_address(host).is_loopback
+        # UCX bypasses tokens and TLS, so it is on by default only if the shard uses neither.
+        on_by_default = loopback and not (self._quotas[0].token or settings.tls)
+        allowed = on_by_default if settings.ucx is None else settings.ucx
+        ucx = UcxAccess([tenant.arena for tenant in self._tenants], loopback, allowed)
+        if settings.ucx:
+            ucx.open_all()
+        return ucx
+
+    def _new_cluster_agent(self) -> ClusterAgent:
+        address = _advertised(self._settings, self.address)
+        own = own_registration(self._settings, address, self._metadata, self._tenants)
+        return ClusterAgent(
+            self._settings, own, self._tenants, self._credentials, self._purges, self._clock
+        )
+
+    def _new_service(self, ports: pb.SignInReply) -> ShardService:
+        membership = self._cluster.membership if self._cluster else None
+        cluster_address = Address.parse(membership.own.address) if membership else None
+        names = [quota.name for quota in self._quotas]
+        return ShardService(
+            tenants=self._tenants,
+            cluster=self._cluster,
+            purger=Purger(names, self._tenants, self._purges, membership),
+            scorer=Scorer(self._tenants, self._credentials, cluster_address),
+            quotas=self._quotas,
+            admin_token=self._settings.admin_token,
+            ports=ports,
+            status=self.status,
+        )
 
     def _bind(self, address: str) -> int:
         settings = self._settings
@@ -144,6 +204,17 @@ class Shard:
             require_client_auth=settings.mutual_tls,
         )
         return self._grpc.add_secure_port(address, credentials)
+
+
+def _quotas(settings: Settings) -> list[Quota]:
+    """Returns the tenants of --tenants, or else one tenant whose name is empty."""
+    if settings.tenants:
+        quotas = read_quotas(settings.tenants)
+    else:
+        quotas = [Quota("", settings.token or "")]
+    if settings.admin_token in [quota.token for quota in quotas if quota.token]:
+        raise ValueError("--admin-token must differ from every tenant's token")
+    return quotas
 
 
 def _total(parts: Sequence[Status]) -> Status:
@@ -171,11 +242,9 @@ def _advertised(settings: Settings, bound: Address) -> Address:
         return Address(given.host, given.port or bound.port)
     if not ipaddress.ip_address(bound.host).is_unspecified:
         return Address(settings.listen.host, bound.port)
-    if not settings.redis:
-        return bound
     # Ours on the way to Redis, which all the others reach too. Nothing is sent.
     with suppress(OSError):
-        redis_host = urlsplit(settings.redis).hostname
+        redis_host = urlsplit(settings.redis or "").hostname
         family, _, _, _, redis_at = socket.getaddrinfo(redis_host, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as trial:
             trial.connect(redis_at)

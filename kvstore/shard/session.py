@@ -8,8 +8,9 @@ import numpy as np
 from kvstore.base.labels import Labels, models_of
 from kvstore.base.limits import MAX_GREETING_BYTES, MAX_REQUEST_BYTES
 from kvstore.keys import KEY_BYTES
-from kvstore.shard.host import Host
+from kvstore.shard.cluster.agent import ClusterAgent
 from kvstore.shard.metrics import Metrics
+from kvstore.shard.tenants import TenantRegistry
 from kvstore.store.leases import LeasedRead, Reservation, SizeMismatchError
 from kvstore.transport.contract import ShardEnd
 from kvstore.transport.ucx.shard_end import UcxAccess
@@ -25,11 +26,18 @@ STALL_S = 10.0
 
 class Session:
     def __init__(
-        self, channel: Channel, end: ShardEnd, ucx: UcxAccess, host: Host, metrics: Metrics
+        self,
+        channel: Channel,
+        end: ShardEnd,
+        tenants: TenantRegistry,
+        cluster: ClusterAgent | None,
+        ucx: UcxAccess,
+        metrics: Metrics,
     ) -> None:
         self._channel = channel
         self._end = end
-        self._host = host
+        self._tenants = tenants
+        self._cluster = cluster
         self._ucx = ucx
         self._metrics = metrics
         self._reservation: Reservation | None = None
@@ -63,8 +71,7 @@ class Session:
                     self._channel.send(pb.Reply(located=located))
                     operation = None
                 case "heartbeat":
-                    news = self._host.news(self._tenant, request.heartbeat.topology_digest)
-                    self._channel.send(pb.Reply(news=news))
+                    self._channel.send(pb.Reply(news=self._news(request.heartbeat)))
                     operation = None
                 case kind:
                     raise ProtocolError(f"{kind or 'an unknown frame'} cannot start an exchange")
@@ -78,7 +85,7 @@ class Session:
 
     def _greet(self) -> None:
         request = self._channel.receive(pb.Request, MAX_GREETING_BYTES)
-        if not (tenant := self._host.tenants.by_ticket(request.hello.ticket)):
+        if not (tenant := self._tenants.by_ticket(request.hello.ticket)):
             raise ProtocolError("the first frame must be a Hello with this shard's ticket: sign in")
         self._tenant, self._store, self._memory = tenant, tenant.store, tenant.store.memory
         if request.hello.ucx:
@@ -86,6 +93,11 @@ class Session:
         self._timers = self._metrics.timers(self._end.name)
         self._channel.send(pb.Reply(welcome=pb.Welcome()))
         self._end.greet(self._channel, tenant.arena)
+
+    def _news(self, request: pb.Heartbeat) -> pb.News:
+        if not self._cluster:
+            return pb.News()
+        return self._cluster.news(self._tenant, request.topology_digest)
 
     def _probe(self, request: pb.Probe) -> str:
         keys, other_keys = request.keys, request.other_keys

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvstore.shard.cluster.statefulset import Pod
+from kvstore.shard.statefulset import Pod
 from kvstore.store.disk.spec import DiskSpec
 from kvstore.wire.address import Address
 from kvstore.wire.tls import Tls

@@ -6,6 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kvstore.base.labels import Retention
@@ -73,6 +74,20 @@ class TenantRegistry:
 
     def by_ticket(self, ticket: bytes) -> Tenant | None:
         return next((each for each in self if hmac.compare_digest(ticket, each.ticket)), None)
+
+    def remove_purged(self, names: set[str]) -> int:
+        """Removes the purged blocks of these tenants, and returns how many there were."""
+        tenants = filter(None, map(self.get, names))
+        return sum(tenant.store.sweep(purged=True) for tenant in tenants)
+
+    def is_erasing(self) -> bool:
+        """Whether a lower tier still has the bytes of blocks that were removed."""
+        return any(tenant.store.erasing for tenant in self)
+
+    def close(self) -> None:
+        """Writes every tenant's memory to its lower tiers, all tenants at the same time."""
+        with ThreadPoolExecutor(len(self._by_name) or 1) as threads:
+            list(threads.map(lambda tenant: tenant.store.close(), self))
 
     def _open(self, quota: Quota, retention: Retention) -> Tenant:
         settings, memory_bytes = self._settings, quota.memory_bytes or 0

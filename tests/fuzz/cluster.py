@@ -11,9 +11,9 @@ from fuzz.draw import DEEP, as_file, as_json
 from kvstore.base.labels import Clock, Retention
 from kvstore.base.rendezvous import RendezvousHash
 from kvstore.cli.status import status
-from kvstore.shard.cluster import statefulset
+from kvstore.shard import statefulset
 from kvstore.shard.cluster.membership import Membership
-from kvstore.shard.purges import Purges
+from kvstore.shard.purge_log import PurgeLog
 from kvstore.wire import shard_pb2 as pb
 
 NOW_MS = 1_800_000_000_000
@@ -34,7 +34,7 @@ def fuzz_redis_entries(draw):
 
     clock = Clock()
     retention, own = Retention(clock=clock), registration("own")
-    purges = Purges({"": retention}, clock, {}, json.dumps)
+    purges = PurgeLog({"": retention}, clock, {}, json.dumps)
     membership = Membership("redis://redis.invalid", own, clock, purges, len, bool)
     pipeline = SimpleNamespace(time=tuple, hgetall=str, hset=slice, zadd=lambda *_, gt: None)
     pipeline.zrange = lambda *_, withscores: None

@@ -21,7 +21,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from fuzz.draw import as_file
 from kvstore.base.labels import Clock, Retention
 from kvstore.shard.metadata import ShardMetadata
-from kvstore.shard.purges import Purges
+from kvstore.shard.purge_log import PurgeLog
 from kvstore.store import segment as seg
 from kvstore.store import views as v
 from kvstore.store.backing.s3 import S3Bucket
@@ -130,7 +130,7 @@ def fuzz_memo(draw):
     path = as_file(draw.mangle(xxh3_64_hexdigest(body).encode() + b"\n" + body, 8), METADATA_FILE)
     memo, retention = ShardMetadata([path.parent]), Retention()
     pb.Registration(id=memo.shard_id)
-    Purges({"acme": retention}, Clock(), memo.purges, memo.save)
+    PurgeLog({"acme": retention}, Clock(), memo.purges, memo.save)
     retention.is_dead(np.array([retention.label(5)], np.uint64))
     return memo.shard_id
 

@@ -18,7 +18,7 @@ from kvstore.base.units import format_duration
 from kvstore.cli.remote import plain
 from kvstore.client.scoring import Profile
 from kvstore.shard.metadata import ShardMetadata
-from kvstore.shard.purges import well_formed
+from kvstore.shard.purge_log import well_formed
 from kvstore.store import segment as seg
 from kvstore.store.backing.shared_folder import SharedFolder
 from kvstore.store.disk.folder import METADATA_FILE

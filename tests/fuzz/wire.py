@@ -16,6 +16,7 @@ from kvstore.eviction.lru import TailFirstLru
 from kvstore.shard.grpc_service import ShardService
 from kvstore.shard.metrics import Metrics
 from kvstore.shard.quotas import Quota
+from kvstore.shard.scorer import Scorer
 from kvstore.shard.session import Session
 from kvstore.store import views as v
 from kvstore.store.tiered_store import TieredStore
@@ -84,9 +85,7 @@ def fuzz_shard_frames(draw):
     policy = draw.pick(HitDensityPolicy, lambda: HitDensityPolicy(True), TailFirstLru)()
     store = TieredStore(arena, policy, clustered=True)
     tenant = SimpleNamespace(store=store, arena=Arena(-1, arena))
-    host = SimpleNamespace(
-        tenants=SimpleNamespace(by_ticket={b"ticket": tenant}.get), news=lambda *_: pb.News()
-    )
+    tenants = SimpleNamespace(by_ticket={b"ticket": tenant}.get)
     hello, refusals = frame(pb.Request(hello={"ticket": b"ticket"})), 0
     no_ucx = UcxAccess([], loopback=True, allowed=False)
     for _ in range(connections := draw.below(12)):
@@ -95,7 +94,7 @@ def fuzz_shard_frames(draw):
             theirs.sendall(draw.mangle(hello, 64) + exchange(draw))
             theirs.shutdown(socket.SHUT_WR)
             channel = Channel(ours, Deadline.allowing(60))
-            session = Session(channel, PayloadlessEnd(), no_ucx, host, _metrics())
+            session = Session(channel, PayloadlessEnd(), tenants, None, no_ucx, _metrics())
             try:
                 with closing(session):
                     session.serve()
@@ -122,13 +121,16 @@ def fuzz_shard_rpcs(draw):
     profile = draw.vary_message(pb.Profile(name="r", block_tokens=2, parts=["k", "v"]), 8)
     with suppress(ProtocolError):
         store.replicas.apply_report(pb.Report(afresh=True, lasts_ms=60_000, profile=profile))
-    host = SimpleNamespace(
-        tenants={"": SimpleNamespace(store=store, ticket=b"ticket")},
-        locator=lambda _: store.replicas.locate,
-        topology=lambda _: pb.Topology(),
-    )
+    tenants = {"": SimpleNamespace(store=store, ticket=b"ticket")}
     service = ShardService(
-        host, [Quota("", "t")], "a", pb.SignInReply(), lambda _: pb.StatusReply()
+        tenants=tenants,
+        cluster=None,
+        purger=None,
+        scorer=Scorer(tenants, {}, None),
+        quotas=[Quota("", "t")],
+        admin_token="a",
+        ports=pb.SignInReply(),
+        status=lambda _: pb.StatusReply(),
     )
     method, request = draw.pick(
         (service.SignIn, pb.SignInRequest(token="t")),

@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest
 from kvstore.base.labels import Clock
 from kvstore.base.limits import MAX_SHARDS
 from kvstore.base.throttled_log import ThrottledLog
-from kvstore.shard.purges import Purges, well_formed
+from kvstore.shard.purge_log import PurgeLog, well_formed
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 
@@ -101,7 +101,7 @@ class Membership:
         url: str,
         own: pb.Registration,
         clock: Clock,
-        purges: Purges,
+        purges: PurgeLog,
         on_contact: Callable[[set[str]], None],
         is_erasing: Callable[[], bool],
     ) -> None:

@@ -24,7 +24,7 @@ def well_formed(until_ms: Mapping[str, object]) -> dict[str, int]:
     }
 
 
-class Purges:
+class PurgeLog:
     """By `MODEL:TENANT`, the time up to which blocks are gone. A later time replaces an earlier."""
 
     def __init__(
