@@ -15,6 +15,12 @@ class SizeMismatchError(ValueError):
         self.stored_bytes = stored_bytes
 
 
+def check_sizes(stored_sizes: Numbers, buffer_sizes: Numbers) -> None:
+    """Raises unless each of the leading stored blocks has the size of the buffer for it."""
+    if len(wrong := (stored_sizes != buffer_sizes[: len(stored_sizes)]).nonzero()[0]):
+        raise SizeMismatchError(int(wrong[0]), int(stored_sizes[wrong[0]]))
+
+
 class LeasePurpose(Flag):
     """Why the shard itself holds a lease. Such a lease can give way, and a client's cannot."""
 

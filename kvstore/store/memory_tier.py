@@ -15,7 +15,7 @@ from kvstore.base.labels import ANY_MODEL, Labels, Retention
 from kvstore.base.limits import MAX_BLOCKS, MAX_LEASE_S
 from kvstore.eviction.policy import Arrival, Cause, Policy, Use, has_room
 from kvstore.store.allocator import ArenaAllocator, aligned
-from kvstore.store.leases import Lease, LeasedRead, LeasePurpose, Reservation, SizeMismatchError
+from kvstore.store.leases import Lease, LeasedRead, LeasePurpose, Reservation, check_sizes
 from kvstore.store.segment import Headers
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.packed import leading
@@ -34,14 +34,13 @@ class MemoryTier:
         policy: Policy,
         clock: Callable[[], float] = time.monotonic,
         max_blocks: int = MAX_BLOCKS,
-        sizes_below: Callable[[bytes], Numbers] | None = None,
         retention: Retention | None = None,
     ) -> None:
         self._retention = retention or Retention()
         self._label_by_slot: Labels = np.zeros(1, np.uint64)
-        self._sizes_below = sizes_below
         # Fetched from below and not read since. Its first read does not make a block recent.
         self._cold_by_slot: Flags = np.zeros(1, np.bool_)
+        self._has_promoted = False
         self._policy = policy
         self._clock = clock
         self._max_blocks = max_blocks
@@ -63,54 +62,27 @@ class MemoryTier:
         return self._allocator.space.free_bytes
 
     def lookup(self, keys: bytes) -> int:
-        return self.lookup_tiers(keys)[1]
-
-    def lookup_tiers(self, keys: bytes) -> tuple[int, int]:
-        """How many leading blocks are in memory, and how many are in any tier."""
+        """Returns how many leading blocks are in memory. That is not a use of them."""
         with self._lock:
-            slots = self._index.find(keys)
-            count = in_memory = leading(slots)
-            if self._sizes_below and count < len(slots):
-                count = leading(self._stored_sizes(keys, slots))
-            self._counts["lookup_hit_blocks"] += count
-            self._counts["lookup_miss_blocks"] += len(slots) - count
-            return in_memory, count
-
-    def probe(self, keys: bytes, counted: int) -> tuple[Flags, Flags]:
-        """Which blocks are in memory, and which in any tier. The first so many are a lookup."""
-        with self._lock:
-            slots = self._index.find(keys)
-            stored = self._stored_sizes(keys, slots) != 0
-            self._counts["lookup_hit_blocks"] += (hits := int(np.count_nonzero(stored[:counted])))
-            self._counts["lookup_miss_blocks"] += counted - hits
-            return slots != 0, stored
+            return leading(self._index.find(keys))
 
     def lease(
-        self,
-        keys: bytes,
-        sizes: Numbers,
-        lease_s: float,
-        resumed: bool = False,
-        reported: bool = False,
+        self, keys: bytes, sizes: Numbers, lease_s: float, reported: bool = False
     ) -> LeasedRead:
-        """Of the leading blocks in memory. A resumed read has had its misses counted."""
+        """Pins the leading blocks that are in memory, and returns where their payload is.
+
+        The caller must call `release`. `sizes` are those of the reader's buffers. `reported` says
+        that a replica's report tells the policy of this use, so that it is not counted twice.
+        """
         with self._lock:
             found = self._index.find(keys)
             slots = found[: leading(found)]
             stored_sizes = self._allocator.size_by_slot[slots]
-            payload_bytes = int(stored_sizes.sum())
-            if self._sizes_below and len(slots) < len(found) and not resumed:
-                stored_sizes = self._stored_sizes(keys, found)
-                stored_sizes = stored_sizes[: leading(stored_sizes)]
-            if len(wrong := (stored_sizes != sizes[: len(stored_sizes)]).nonzero()[0]):
-                raise SizeMismatchError(int(wrong[0]), int(stored_sizes[wrong[0]]))
-            if not resumed:
-                self._counts["get_miss_blocks"] += len(sizes) - len(stored_sizes)
+            check_sizes(stored_sizes, sizes)
             lease = self._start_lease(slots, lease_s)
             note = self._policy.touch if reported else self._policy.read
-            note(self._not_cold(slots) if self._sizes_below else lease.slots)
-            extents = self._allocator.extents(slots)
-            return LeasedRead(lease, extents, payload_bytes, len(stored_sizes) - len(slots))
+            note(self._not_cold(slots) if self._has_promoted else lease.slots)
+            return LeasedRead(lease, self._allocator.extents(slots), int(stored_sizes.sum()))
 
     def release(self, read: LeasedRead, delivered: bool = True) -> bool:
         """Whether the lease still stood, so that what was copied under it is right."""
@@ -123,11 +95,18 @@ class MemoryTier:
                 self._counts["get_miss_blocks"] += len(read.lease.slots)
             return lease_valid
 
-    def reserve(self, keys: bytes, sizes: Numbers, parent: bytes, lease_s: float) -> Reservation:
+    def reserve(
+        self,
+        keys: bytes,
+        sizes: Numbers,
+        parent: bytes,
+        lease_s: float,
+        stored_below: Flags | None = None,
+    ) -> Reservation:
         with self._lock:
             self._expire_leases()
             found = self._index.find(keys)
-            absent = self._stored_sizes(keys, found) == 0
+            absent = found == 0 if stored_below is None else (found == 0) & ~stored_below
             missing = absent.nonzero()[0]
             # A chain's tail must not push out its own head, in memory or on its way down.
             kept = np.concatenate((self._index.find(parent), found))
@@ -181,7 +160,7 @@ class MemoryTier:
             self._counts["stored_blocks"] += len(new)
             self._counts["duplicate_blocks"] += len(won) - len(new)
             self._counts["dropped_blocks"] += 0 if resumable else len(reservation.left_out)
-            return leading(self._stored_sizes(reservation.keys, chain))
+            return leading(chain)
 
     def abort(self, reservation: Reservation) -> None:
         """Only once nothing can write to its extents any more."""
@@ -190,9 +169,11 @@ class MemoryTier:
             self._free(reservation.slots)
             self._counts["aborted_reservations"] += 1
 
-    def count_missed(self, blocks: int) -> None:
+    def count(self, **amounts: int) -> None:
+        """Adds to the counters of `PoolStatus` that only the caller can know, by field name."""
         with self._lock:
-            self._counts["get_miss_blocks"] += blocks
+            for field, amount in amounts.items():
+                self._counts[field] += amount
 
     def holds(self, keys: bytes) -> Flags:
         return self.sizes(keys).astype(np.bool_)
@@ -261,6 +242,7 @@ class MemoryTier:
             won = self._publish(reservation, intact)
             new = reservation.slots[won]
             self._cold_by_slot[new] = cold[won]
+            self._has_promoted = True
             arrival = Arrival(self._index.keys_of(new), Cause.MOVED)
             self._policy.admit(new.tolist(), [0] * len(new), arrival)
             return self._start_lease(new, lease_s, LeasePurpose.PREFETCH)
@@ -327,11 +309,6 @@ class MemoryTier:
 
     def _has_room(self) -> bool:
         return has_room(self.free_bytes, self.capacity_bytes)
-
-    def _stored_sizes(self, keys: bytes, slots: Numbers) -> Numbers:
-        """In whichever tier, or 0."""
-        below = self._sizes_below(keys) if self._sizes_below and not slots.all() else 0
-        return np.where(slots, self._allocator.size_by_slot[slots], below)
 
     def _not_cold(self, slots: Numbers) -> list[int]:
         warm: list[int] = slots[~self._cold_by_slot[slots]].tolist()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress, islice, takewhile
+from typing import Protocol
 
 import numpy as np
 
@@ -28,6 +29,16 @@ from kvstore.wire.packed import ProtocolError
 _KEYS_PER_STEP = 4096
 
 
+class AllTiers(Protocol):
+    """What the tracker needs to know beyond memory. `TieredStore` has these methods."""
+
+    def holds(self, keys: bytes) -> Flags: ...
+
+    def wants(self, keys: bytes, worth_memory: Flags) -> Flags: ...
+
+    def touch_lower_tiers(self, keys: bytes) -> None: ...
+
+
 @dataclass(slots=True)
 class _ReplicaState:
     profile: pb.Profile
@@ -40,14 +51,11 @@ class ReplicaTracker:
     def __init__(
         self,
         memory: MemoryTier,
-        wanted: Callable[[bytes, Flags], Flags],
-        touch_lower_tiers: Callable[[bytes], None],
+        store: AllTiers,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`wanted` turns which keys are worth memory into which the shard asks for."""
         self._memory = memory
-        self._wanted = wanted
-        self._touch_lower_tiers = touch_lower_tiers
+        self._store = store
         self._clock = clock
         self._lock = threading.Lock()
         # In order of arrival, so that the latest run of a name speaks for it.
@@ -98,7 +106,7 @@ class ReplicaTracker:
             raise ProtocolError(f"over the limit of {MAX_REPLICAS} replicas are named")
         self.expire()
         keys, names = packed.split_keys(request.keys), set(request.replicas)
-        located = pb.Located(present=self._memory.probe(request.keys, 0)[1].tobytes())
+        located = pb.Located(present=self._store.holds(request.keys).tobytes())
         with self._lock:
             latest = {replica.profile.name: replica for replica in self._replicas.values()}
         for name, replica in latest.items():
@@ -127,7 +135,7 @@ class ReplicaTracker:
         if change.kind == pb.Change.DROPPED:
             if (held := self._remove_held(replica, listed)).any():
                 keys = b"".join(compress(listed, held.tolist()))
-                wanted[held] = self._wanted(keys, self._memory.note_dropped(keys))
+                wanted[held] = self._store.wants(keys, self._memory.note_dropped(keys))
                 self._recalled_blocks += int(np.count_nonzero(wanted))
         elif change.kind == pb.Change.HELD:
             self._memory.note_held(
@@ -146,8 +154,8 @@ class ReplicaTracker:
             )
             # It cannot be asked later for a block that is not known to be held.
             unheld = np.array([key not in replica.held for key in listed])
-            wanted = self._wanted(keys, self._memory.note_use(use) | unheld)
-            self._touch_lower_tiers(keys)
+            wanted = self._store.wants(keys, self._memory.note_use(use) | unheld)
+            self._store.touch_lower_tiers(keys)
         return wanted
 
     def _add_held(self, replica: _ReplicaState, keys: list[bytes]) -> Flags:

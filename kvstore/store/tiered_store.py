@@ -11,7 +11,7 @@ from kvstore.base.labels import Labels, Retention, models_of
 from kvstore.eviction.policy import Cause, Policy
 from kvstore.keys import KEY_BYTES
 from kvstore.store.activity import ActivityLog
-from kvstore.store.leases import LeasedRead, Reservation
+from kvstore.store.leases import LeasedRead, Reservation, check_sizes
 from kvstore.store.lower_tier import LowerTier
 from kvstore.store.memory_tier import MemoryTier
 from kvstore.store.prefetch import Prefetcher
@@ -19,7 +19,7 @@ from kvstore.store.replica_tracker import ReplicaTracker
 from kvstore.store.write_behind import WriteBehind
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.deadline import SLOWEST_BYTES_PER_S
-from kvstore.wire.packed import some_keys
+from kvstore.wire.packed import leading, some_keys
 
 _WINDOW_KEYS = 4096
 # The rest of a client's time is for the answer to reach it.
@@ -51,86 +51,115 @@ class TieredStore:
         self.serves_lower_tiers = not clustered
         self.arena = arena
         self.tiers = tiers
-        sizes_below = self._sizes_below if tiers else None
-        self.memory = MemoryTier(
-            len(arena), policy, sizes_below=sizes_below, retention=self.retention
-        )
-        self.replicas = ReplicaTracker(self.memory, self._wanted, self._touch_lower_tiers)
+        self.memory = MemoryTier(len(arena), policy, retention=self.retention)
+        self.replicas = ReplicaTracker(self.memory, self)
         self._prefetcher = Prefetcher(self.memory, arena, tiers)
         self._writers = [
             WriteBehind(self.memory, arena, tier, tiers[:index]) for index, tier in enumerate(tiers)
         ]
 
+    def lookup(self, keys: bytes) -> int:
+        """Returns how many leading blocks are stored, and starts to fetch those below memory."""
+        key_count = len(keys) // KEY_BYTES
+        in_memory = self.memory.lookup(keys)
+        stored = self._leading_stored(keys, in_memory)
+        self.memory.count(lookup_hit_blocks=stored, lookup_miss_blocks=key_count - stored)
+        if stored > in_memory:
+            self._prefetcher.prefetch(some_keys(keys, in_memory, stored - in_memory))
+        return stored
+
     def probe(self, keys: bytes, other_keys: bytes) -> Flags:
-        counted = len(keys) // KEY_BYTES
-        in_memory, stored = self.memory.probe(keys + other_keys, counted)
-        if self.tiers and (below := (stored & ~in_memory)[:counted]).any():
+        """Returns whether each of `keys`, and then each of `other_keys`, is stored.
+
+        This is the lookup of a shard in a cluster, which has scattered parts of a chain. Only
+        `keys` are added to the lookup metrics and fetched from below.
+        """
+        key_count, all_keys = len(keys) // KEY_BYTES, keys + other_keys
+        memory_sizes = self.memory.sizes(all_keys)
+        stored: Flags = self._add_sizes_below(all_keys, memory_sizes) != 0
+        hits = int(np.count_nonzero(stored[:key_count]))
+        self.memory.count(lookup_hit_blocks=hits, lookup_miss_blocks=key_count - hits)
+        if self.tiers and (below := (stored & (memory_sizes == 0))[:key_count]).any():
             self._prefetcher.prefetch(np.frombuffer(keys, KEY)[below].tobytes())
         return stored
 
-    def lookup(self, keys: bytes) -> int:
-        in_memory, count = self.memory.lookup_tiers(keys)
-        if count > in_memory:
-            self._prefetcher.prefetch(some_keys(keys, in_memory, count - in_memory))
-        return count
+    def holds(self, keys: bytes) -> Flags:
+        """Returns whether each block is in any tier, without counting or fetching anything."""
+        return self._sizes(keys).astype(np.bool_)
 
     def read(
         self, keys: bytes, sizes: Numbers, lease_s: float, max_wait_s: float, reported: bool = False
     ) -> Generator[LeasedRead, None, None]:
-        """Windows of leading blocks, each to be released before the next is asked for."""
+        """Yields the leading stored blocks in windows, each of them leased in memory.
+
+        The first window has the blocks that are in memory already, and may be empty. Later ones
+        come as the prefetcher brings blocks in, and an empty one ends the read early. The caller
+        must pass each window to `memory.release` before it asks for the next.
+        """
         started = time.monotonic()
-        read = self.memory.lease(keys, sizes, lease_s, reported=reported)
+        total = 0
+        if self.tiers:
+            stored_sizes = self._sizes(keys)
+            total = leading(stored_sizes)
+            check_sizes(stored_sizes[:total], sizes)
+        read = self.memory.lease(keys, sizes, lease_s, reported)
         done = len(read.lease.slots)
-        total = done + read.remaining_blocks
+        total = max(total, done)
         try:
+            if total < len(sizes):
+                self.memory.count(get_miss_blocks=len(sizes) - total)
             if self.activity:
                 self.activity.note_read(some_keys(keys, 0, total))
             if self.tiers:
-                self._prefetcher.note_read(some_keys(keys, 0, done))
-                self._note_use(keys, sizes, 0, done)
+                self._note_read(keys, sizes, 0, done)
             if done == total or not max_wait_s:
-                read.remaining_blocks = 0
                 yield read
                 return
+            read.remaining_blocks = total - done
             with self._prefetcher.fetch_for_get(some_keys(keys, 0, total), done) as wait_for:
                 yield read
                 while read.remaining_blocks:
                     wait_s = max_wait_s + int(sizes[done]) / SLOWEST_BYTES_PER_S
                     until = min(time.monotonic() + wait_s, started + lease_s * _WAIT_FRACTION)
                     while True:
-                        window_blocks = (
-                            min(total - done, _WINDOW_KEYS) if wait_for(done, until) else 0
+                        wanted = min(total - done, _WINDOW_KEYS) if wait_for(done, until) else 0
+                        read = self.memory.lease(
+                            some_keys(keys, done, wanted),
+                            sizes[done : done + wanted],
+                            started + lease_s - time.monotonic(),
+                            reported,
                         )
-                        window = (
-                            some_keys(keys, done, window_blocks),
-                            sizes[done : done + window_blocks],
-                        )
-                        left_s = started + lease_s - time.monotonic()
-                        read = self.memory.lease(*window, left_s, resumed=True, reported=reported)
-                        if (count := len(read.lease.slots)) or not window_blocks:
+                        count = len(read.lease.slots)
+                        if count or not wanted:
                             break
-                        self.memory.release(read)  # evicted again in that instant
-                    self._prefetcher.note_read(some_keys(keys, done, count))
-                    self._note_use(keys, sizes, done, count)
+                        # The block was evicted between its arrival and our lease.
+                        self.memory.release(read)
+                    self._note_read(keys, sizes, done, count)
                     done += count
                     read.remaining_blocks = total - done if count else 0
                     yield read
         finally:
             if done < total:
-                self.memory.count_missed(total - done)
+                self.memory.count(get_miss_blocks=total - done)
 
     def reserve(
         self, keys: bytes, sizes: Numbers, parent: bytes, lease_s: float, max_wait_s: float
     ) -> PendingPut:
-        """Waits only where the alternative is to store nothing: a chain has filled the memory."""
+        """Makes room in memory for the blocks that no tier has.
+
+        The caller writes their payload, and then calls `commit` or `memory.abort`. This waits in
+        one case only: the chain's earlier blocks fill the memory and are still being written to
+        the first lower tier, so that nothing could be stored without waiting.
+        """
         until = time.monotonic() + min(max_wait_s, lease_s * _WAIT_FRACTION)
         self.replicas.expire()
+        if not self._writers:
+            return PendingPut(self.memory.reserve(keys, sizes, parent, lease_s), sizes, False)
+        writer = self._writers[0]
         while True:
-            if not self._writers:
-                return PendingPut(self.memory.reserve(keys, sizes, parent, lease_s), sizes, False)
-            writer = self._writers[0]
-            finished = writer.finished_writes
-            reservation = self.memory.reserve(keys, sizes, parent, lease_s)
+            finished_writes = writer.finished_writes
+            stored_below = self._sizes_below(keys) != 0
+            reservation = self.memory.reserve(keys, sizes, parent, lease_s, stored_below)
             left_out = reservation.left_out
             resumable = (
                 len(left_out) > 0
@@ -139,8 +168,9 @@ class TieredStore:
             )
             if not resumable or left_out[0] > 0:
                 return PendingPut(reservation, sizes, resumable)
-            if not (parent and writer.await_write(finished, until)):
+            if not (parent and writer.await_write(finished_writes, until)):
                 return PendingPut(reservation, sizes, False)
+            # The reservation is empty. Ending it frees its lease for the next try.
             self.memory.commit(reservation, resumable=True)
 
     def commit(self, put: PendingPut, labels: Labels, kind: "pb.PutKind.ValueType" = pb.NEW) -> int:
@@ -151,7 +181,8 @@ class TieredStore:
         reservation.unwritten = kind in _CAUSES and self._lower_tier_writable()
         if len(new) and self.replicas:
             reservation.cost_per_byte = self.replicas.cost_per_byte(int(models_of(labels[:1])[0]))
-        count = self.memory.commit(reservation, put.resumable)
+        in_memory = self.memory.commit(reservation, put.resumable)
+        count = self._leading_stored(reservation.keys, in_memory)
         if (self._writers or self.activity) and len(new):
             chain = np.frombuffer((reservation.parent or bytes(KEY_BYTES)) + reservation.keys, KEY)
             keys = chain[new + 1]
@@ -175,7 +206,19 @@ class TieredStore:
     def touch(self, keys: bytes) -> None:
         """As a read would."""
         self.memory.touch(keys)
-        self._touch_lower_tiers(keys)
+        self.touch_lower_tiers(keys)
+
+    def touch_lower_tiers(self, keys: bytes) -> None:
+        for tier in self.tiers:
+            tier.catalogue.use(keys, self._prefetcher.fetched_bytes)
+
+    def wants(self, keys: bytes, worth_memory: Flags) -> Flags:
+        """Returns which blocks a replica should put: the missing ones that would be kept.
+
+        While a lower tier takes writes, every block would be kept.
+        """
+        wanted: Flags = (worth_memory | self._lower_tier_writable()) & ~self.holds(keys)
+        return wanted
 
     def status(self) -> pb.PoolStatus:
         self.replicas.expire()
@@ -201,16 +244,21 @@ class TieredStore:
     def _lower_tier_writable(self) -> bool:
         return bool(self.tiers) and self.tiers[0].writable
 
-    def _wanted(self, keys: bytes, worth_memory: Flags) -> Flags:
-        """With a lower tier every block is, and waits there while a replica holds it."""
-        wanted: Flags = (worth_memory | self._lower_tier_writable()) & ~self.memory.probe(keys, 0)[
-            1
-        ]
-        return wanted
+    def _leading_stored(self, keys: bytes, in_memory: int) -> int:
+        """Continues a count of the leading blocks in memory through the lower tiers."""
+        if not self.tiers or in_memory * KEY_BYTES == len(keys):
+            return in_memory
+        return in_memory + leading(self._sizes(keys[in_memory * KEY_BYTES :]))
 
-    def _touch_lower_tiers(self, keys: bytes) -> None:
-        for tier in self.tiers:
-            tier.catalogue.use(keys, self._prefetcher.fetched_bytes)
+    def _sizes(self, keys: bytes) -> Numbers:
+        """Returns the size of each block in whichever tier has it, or 0."""
+        return self._add_sizes_below(keys, self.memory.sizes(keys))
+
+    def _add_sizes_below(self, keys: bytes, memory_sizes: Numbers) -> Numbers:
+        """Memory is asked first, so a block that is moving down is seen in at least one tier."""
+        if not self.tiers or memory_sizes.all():
+            return memory_sizes
+        return np.where(memory_sizes, memory_sizes, self._sizes_below(keys))
 
     def _sizes_below(self, keys: bytes) -> Numbers:
         sizes = np.zeros(len(keys) // KEY_BYTES, np.int64)
@@ -219,11 +267,12 @@ class TieredStore:
                 sizes = np.where(sizes, sizes, tier.catalogue.sizes(keys))
         return sizes
 
-    def _note_use(self, keys: bytes, sizes: Numbers, first: int, count: int) -> None:
-        """What is read stays in every tier, and goes to those that lack it."""
+    def _note_read(self, keys: bytes, sizes: Numbers, first: int, count: int) -> None:
+        """Marks a window as used in each lower tier, and queues it for any tier that lacks it."""
+        used = some_keys(keys, first, count)
+        self._prefetcher.note_read(used)
         if not count:
             return
-        used = some_keys(keys, first, count)
         for writer in self._writers:
             writer.tier.catalogue.use(used, self._prefetcher.fetched_bytes)
             if (wanted := writer.tier.wants(used)).any() and writer.tier.writable:

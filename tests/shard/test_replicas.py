@@ -11,8 +11,8 @@ from kvstore.client import replica as reporting
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.keys import part_keys
 from kvstore.local import Worker, await_written
-from kvstore.store.memory_tier import MemoryTier
 from kvstore.store.replica_tracker import ReplicaTracker
+from kvstore.store.tiered_store import TieredStore
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.shard_pb2_grpc import ShardStub
 from support import KIB, MIB, chain, freeze, held, put, status, stop, wait_until
@@ -88,8 +88,8 @@ def test_a_replica_that_is_killed_stops_counting(shard):
 
 
 def test_the_blocks_of_a_silent_replica_are_the_tiers_alone_again():
-    pool, now = MemoryTier(MIB, policy := HitDensityPolicy()), [0]
-    replicas = ReplicaTracker(pool, lambda keys, worth: worth, lambda keys: None, lambda: now[0])
+    store, now = TieredStore(memoryview(bytes(MIB)), policy := HitDensityPolicy()), [0]
+    replicas = ReplicaTracker(store.memory, store, lambda: now[0])
     changes = [{"kind": pb.Change.HELD, "keys": KEYS[0] * 2}]
     for run, lasts_ms in ((1, 1000), (2, 3000)):
         replicas.apply_report(pb.Report(run=run, lasts_ms=lasts_ms, afresh=True, changes=changes))
