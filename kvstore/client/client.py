@@ -5,23 +5,19 @@ import os
 import time
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self
-
-import numpy as np
 
 from kvstore.base.labels import model_tag
 from kvstore.base.limits import MAX_LEASE_S, MAX_SHARDS, MAX_TOKEN_BYTES
 from kvstore.client import calls
 from kvstore.client.as_buffers import as_buffers
-from kvstore.client.buffers import Buffers, HostBuffers
-from kvstore.client.cluster_view import ClusterView, LiveShards
+from kvstore.client.buffers import Buffers
+from kvstore.client.cluster_view import ClusterView
 from kvstore.client.connection_pool import TRANSPORTS
 from kvstore.client.replica import Replica
 from kvstore.client.scatter_gather import ScatterGather
 from kvstore.client.scoring import Profile, Prompt, Score, describe, score
-from kvstore.client.shard_client import ShardClient
 from kvstore.keys import KEY_BYTES, Namespace, model_of
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
@@ -29,8 +25,6 @@ from kvstore.wire.control import Credentials
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import pack_keys
 from kvstore.wire.tls import Tls
-
-_TWO_STREAMS_FROM_BYTES = 32 << 20
 
 
 def connect(
@@ -94,10 +88,7 @@ class Client:
 
     def lookup(self, keys: Sequence[bytes], *, deadline_s: float | None = None) -> int:
         """How many leading blocks are there."""
-        packed_keys, deadline = pack_keys(keys), self._deadline(deadline_s)
-        if isinstance(reached := self._view.live_shards(deadline), ShardClient):
-            return calls.look_up(reached, packed_keys, deadline)
-        return self._scatter_gather.look_up(reached, packed_keys, deadline) if packed_keys else 0
+        return self._scatter_gather.look_up(pack_keys(keys), self._deadline(deadline_s))
 
     def get(
         self,
@@ -114,22 +105,7 @@ class Client:
         packed_keys = pack_keys(keys)
         buffers = as_buffers(into, len(keys), writable=True)
         deadline = self._deadline(deadline_s, buffers)
-        if isinstance(shard := self._view.live_shards(deadline), LiveShards):
-            return len(keys) and self._scatter_gather.read(
-                shard, packed_keys, buffers, deadline, reported
-            )
-
-        def read(first: int, stop: int) -> int:
-            some = packed_keys[first * KEY_BYTES : stop * KEY_BYTES]
-            return calls.read(shard, some, buffers, np.arange(first, stop), deadline, reported)
-
-        if not _worth_two_streams(shard, buffers):
-            return read(0, len(keys))
-        half = len(keys) // 2
-        with ThreadPoolExecutor(1) as helper:  # leaving it waits for the helper's last write
-            tail = helper.submit(read, half, len(keys))
-            count = read(0, half)
-            return count + tail.result() if count == half else count
+        return self._scatter_gather.read(packed_keys, buffers, deadline, reported)
 
     def put(
         self,
@@ -160,15 +136,7 @@ class Client:
             checkpoint=checkpoint,
         )
         deadline = self._deadline(deadline_s, buffers)
-        if isinstance(reached := self._view.live_shards(deadline), ShardClient):
-            return calls.write(
-                reached, packed_keys, buffers, np.arange(len(keys)), origin, deadline
-            )
-        return (
-            self._scatter_gather.write(reached, packed_keys, buffers, origin, deadline)
-            if packed_keys
-            else 0
-        )
+        return self._scatter_gather.write(packed_keys, buffers, origin, deadline)
 
     def present(
         self, keys: Sequence[bytes], *, deadline_s: float | None = None
@@ -193,7 +161,7 @@ class Client:
         profile = describe(name, space, parts)
         profile.block_bytes = block_bytes
         profile.model_tag = model_tag(model or (space.model if space else None))
-        return Replica(self._view, self._scatter_gather, profile)
+        return Replica(self._view, profile)
 
     def replicas(self, *, deadline_s: float | None = None) -> list[Profile]:
         """Those that report now."""
@@ -222,13 +190,3 @@ class Client:
         if not math.isfinite(deadline_s):
             raise ValueError(f"deadline_s must be a finite number of seconds, not {deadline_s}")
         return Deadline(time.monotonic() + deadline_s, timeout_s)
-
-
-def _worth_two_streams(shard: ShardClient, buffers: Buffers) -> bool:
-    """One TCP stream is bound by the shard's sending core, and leaves ours waiting."""
-    return (
-        shard.transport == "tcp"
-        and isinstance(buffers, HostBuffers)
-        and len(buffers.sizes) > 1
-        and int(buffers.sizes.sum()) >= _TWO_STREAMS_FROM_BYTES
-    )

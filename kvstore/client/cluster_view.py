@@ -4,9 +4,10 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from kvstore.wire.control import Credentials
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import ProtocolError
 
+T = TypeVar("T")
+
+_ONE_MEMBER = RendezvousHash([pb.Member()], 1)
 _views: "weakref.WeakSet[ClusterView]" = weakref.WeakSet()
 
 
@@ -28,15 +32,23 @@ class LiveShards:
     """Those that answer now. `placement` is over the first links, and the others are leaving."""
 
     clients: list[ShardClient]
-    placement: RendezvousHash
+    rendezvous: RendezvousHash
     # Indexes of the links whose shards may hold any block.
     handing_off: list[int]
 
+    @classmethod
+    def single(cls, shard: ShardClient) -> Self:
+        return cls([shard], _ONE_MEMBER, [])
+
+    @property
+    def is_single(self) -> bool:
+        return len(self.clients) == 1
+
     def split_by_owner(self, keys: np.ndarray) -> dict[ShardClient, Numbers]:
         """The positions of the keys that each shard owns, if it owns any."""
-        if len(self.clients) == 1:
+        if self.is_single:
             return {self.clients[0]: np.arange(len(keys))} if len(keys) else {}
-        owners = self.placement.rank(keys.tobytes(), self.placement.copies)
+        owners = self.rendezvous.rank(keys.tobytes(), self.rendezvous.copies)
         return {
             self.clients[index]: (owners == index).any(axis=1).nonzero()[0]
             for index in np.unique(owners).tolist()
@@ -52,11 +64,12 @@ class ClusterView:
         self.topology = pb.Topology()
         self._members: list[tuple[pb.Member, ShardClient]] = []
         self._closed = False
-        # What `reach` last gave, and for which members and which of them up.
-        self._shards: tuple[object, list[bool], ShardClient | LiveShards] | None
+        # The last result of `live_shards`, after the members that it is for and which were up.
+        self._cached: tuple[object, list[bool], LiveShards] | None
         self._seeds = [
             ShardClient(seed, *self._settings, watcher=self, seed=True) for seed in seeds
         ]
+        self._seeds_alone = [LiveShards.single(seed) for seed in self._seeds]
         self._reset()
         _views.add(self)
         self._start(timeout_s)
@@ -70,21 +83,44 @@ class ClusterView:
     def closed(self) -> bool:
         return self._closed
 
-    def live_shards(self, deadline: Deadline) -> ShardClient | LiveShards:
-        """One link, if no other is worth asking."""
+    def live_shards(self, deadline: Deadline) -> LiveShards:
+        """Returns the shards to send a call to. If none answers, it still returns one.
+
+        A call to that one then misses at once, and is counted as trouble. Every call comes
+        through here, so the result is cached until a shard comes, goes, fails or recovers.
+        """
         if self._closed:
             raise ValueError("the client is closed")
         if not self._started:
             self._start(min(deadline.silence_s, deadline.ends_at - time.monotonic()))
         if not (members := self._members):
-            if len(self._seeds) == 1:
-                return self._seeds[0]
-            return next((shard for shard in self._seeds if shard.transport), self._seeds[0])
+            if len(self._seeds) > 1:
+                for seed, alone in zip(self._seeds, self._seeds_alone, strict=True):
+                    if seed.transport:
+                        return alone
+            return self._seeds_alone[0]
         up = [bool(shard.transport) for _, shard in members]
-        known = self._shards
-        if not (known and known[0] is members and known[1] == up):
-            known = self._shards = members, up, self._arrange(members, up)
-        return known[2]
+        cached = self._cached
+        if not (cached and cached[0] is members and cached[1] == up):
+            cached = self._cached = members, up, self._arrange(members, up)
+        return cached[2]
+
+    def run_parallel(self, tasks: Iterable[Callable[[], T]]) -> list[T]:
+        """Runs the first task on this thread and the others on the client's threads.
+
+        None of them is running once this returns or raises, so none can still write to a buffer.
+        """
+        listed = list(tasks)
+        if len(listed) <= 1:
+            return [task() for task in listed]
+        futures = []
+        try:
+            for task in listed[1:]:
+                futures.append(self._threads.submit(task))
+            first = listed[0]()
+        finally:
+            wait(futures)
+        return [first, *(future.result() for future in futures)]
 
     def close(self) -> None:
         with self._lock:
@@ -95,7 +131,7 @@ class ClusterView:
         until = time.monotonic() + self.timeout_s
         for shard in clients:
             shard.await_closed(until)
-        self.threads.shutdown(wait=False)
+        self._threads.shutdown(wait=False)
 
     def has_member_up(self) -> bool:
         return any(shard.transport for _, shard in self._members)
@@ -140,9 +176,9 @@ class ClusterView:
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._started = False
-        self._shards = None
+        self._cached = None
         # Made as they are needed. A task that queued for one could pass its deadline.
-        self.threads = ThreadPoolExecutor(MAX_SHARDS * MAX_CALLS_AT_ONCE, "kvstore-shard")
+        self._threads = ThreadPoolExecutor(MAX_SHARDS * MAX_CALLS_AT_ONCE, "kvstore-shard")
 
     def _clients(self) -> list[ShardClient]:
         return [*self._seeds, *(shard for _, shard in self._members)]
@@ -161,12 +197,10 @@ class ClusterView:
                 shard.give_up_waiting(wait_s)
         self._started = True
 
-    def _arrange(
-        self, members: list[tuple[pb.Member, ShardClient]], up: list[bool]
-    ) -> ShardClient | LiveShards:
+    def _arrange(self, members: list[tuple[pb.Member, ShardClient]], up: list[bool]) -> LiveShards:
         answering = [each for each, is_up in zip(members, up, strict=True) if is_up]
         if len(answering) < 2:
-            return (answering or members)[0][1]
+            return LiveShards.single((answering or members)[0][1])
         answering.sort(key=lambda each: each[0].leaving)
         staying = [m for m, _ in answering if not m.leaving] or [m for m, _ in answering]
         return LiveShards(

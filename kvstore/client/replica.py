@@ -17,7 +17,6 @@ from kvstore.base.arrays import KEY, Flags, Numbers
 from kvstore.base.limits import MAX_CHANGES_PER_REPORT, MAX_KEYS_PER_CALL
 from kvstore.client import calls
 from kvstore.client.cluster_view import ClusterView, LiveShards
-from kvstore.client.scatter_gather import ScatterGather
 from kvstore.client.shard_client import HEARTBEAT_S, HEARTBEATS_PER_S, RETRY_S, ShardClient
 from kvstore.keys import part_keys
 from kvstore.wire import packed
@@ -50,11 +49,8 @@ class Replica:
     blocks to `put`, with `reported=True`.
     """
 
-    def __init__(
-        self, view: ClusterView, scatter_gather: ScatterGather, profile: pb.Profile
-    ) -> None:
+    def __init__(self, view: ClusterView, profile: pb.Profile) -> None:
         self._view = view
-        self._scatter_gather = scatter_gather
         self._profile = profile
         self._parts = list(profile.parts)
         self._parts_per_block = len(self._parts) or 1
@@ -165,7 +161,7 @@ class Replica:
                     )
                 if self._closed:
                     return self._unregister()
-                shards = self._scatter_gather.live_shards(self._deadline())
+                shards = self._view.live_shards(self._deadline())
                 self._resync(shards)
                 if to_all := time.monotonic() >= due_at:
                     due_at = time.monotonic() + self._report_interval_s()
@@ -206,7 +202,7 @@ class Replica:
                     return
             self._synced.add(shard)
 
-        self._scatter_gather.run_parallel(partial(resync, shard) for shard in clients)
+        self._view.run_parallel(partial(resync, shard) for shard in clients)
         if not self._synced.issuperset(clients):
             self._resync_at = time.monotonic() + HEARTBEAT_S
 
@@ -227,9 +223,7 @@ class Replica:
                     sent.setdefault(shard, []).append((number, at, message))
             wanted = [np.zeros(len(change.blocks), np.bool_) for change in changes]
             if sent:
-                self._scatter_gather.run_parallel(
-                    partial(self._send, *each, wanted) for each in sent.items()
-                )
+                self._view.run_parallel(partial(self._send, *each, wanted) for each in sent.items())
             for change, flags in zip(changes, wanted, strict=True):
                 change.wanted.set_result(flags.tolist())
         finally:
@@ -274,9 +268,7 @@ class Replica:
 
     def _unregister(self) -> None:
         if self._synced:
-            self._scatter_gather.run_parallel(
-                partial(self._report, shard, []) for shard in self._synced
-            )
+            self._view.run_parallel(partial(self._report, shard, []) for shard in self._synced)
 
     def _stored_keys(self, blocks: list[bytes]) -> np.ndarray:
         return np.frombuffer(b"".join(part_keys(blocks, self._parts)), KEY)

@@ -1,17 +1,13 @@
 """A call on a cluster: its keys split over the shards, which are all asked at once."""
 
 import random
-from collections.abc import Callable, Iterable
-from concurrent.futures import wait
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
 from kvstore.base.arrays import KEY, Flags, Numbers
-from kvstore.base.rendezvous import RendezvousHash
 from kvstore.client import calls
-from kvstore.client.buffers import Buffers
+from kvstore.client.buffers import Buffers, HostBuffers
 from kvstore.client.calls import PutOrigin
 from kvstore.client.cluster_view import ClusterView, LiveShards
 from kvstore.client.shard_client import ShardClient
@@ -20,12 +16,13 @@ from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import leading, split_keys
 
-T = TypeVar("T")
+# One exchange of a read: the shard, and the positions of the blocks that it is asked for.
+_Stream = tuple[ShardClient, Numbers]
 
 _NOT_FOUND = -1
 _GET_ROUNDS = 3
 _REMEMBERED_CHAINS = 1024
-_ONE_SHARD = RendezvousHash([pb.Member()], 1)
+_TWO_STREAMS_FROM_BYTES = 32 << 20
 # Engines seed the shared generator, all alike.
 _random = random.SystemRandom()
 
@@ -37,7 +34,14 @@ class ScatterGather:
         # only a parent that it has, and so its part of the chain's head.
         self._ancestors: dict[bytes, dict[ShardClient, bytes]] = {}
 
-    def look_up(self, shards: LiveShards, keys: bytes, deadline: Deadline) -> int:
+    def look_up(self, keys: bytes, deadline: Deadline) -> int:
+        """Returns how many leading blocks are stored."""
+        shards = self._view.live_shards(deadline)
+        if shards.is_single:
+            # The shard has whole chains, so it can count them itself.
+            return calls.look_up(shards.clients[0], keys, deadline)
+        if not keys:
+            return 0
         listed = np.frombuffer(keys, KEY)
         holders = self._find(shards, listed, deadline, counted=True)
         count = leading(holders != _NOT_FOUND)
@@ -49,14 +53,16 @@ class ScatterGather:
         return count
 
     def present(self, keys: bytes, deadline: Deadline) -> Flags:
-        holders = self._find(self.live_shards(deadline), np.frombuffer(keys, KEY), deadline, False)
+        """Returns whether each block is stored, without counting or fetching anything."""
+        shards = self._view.live_shards(deadline)
+        holders = self._find(shards, np.frombuffer(keys, KEY), deadline, counted=False)
         present: Flags = holders != _NOT_FOUND
         return present
 
     def locate(self, request: pb.Locate, deadline: Deadline) -> pb.Located:
         """As one shard that had every key would answer. Only first owners are asked."""
-        shards, listed = self.live_shards(deadline), np.frombuffer(request.keys, KEY)
-        owners = shards.placement.rank(request.keys, 1)[:, 0]
+        shards, listed = self._view.live_shards(deadline), np.frombuffer(request.keys, KEY)
+        owners = shards.rendezvous.rank(request.keys, 1)[:, 0]
         positions_by_shard = {
             index: (owners == index).nonzero()[0] for index in np.unique(owners).tolist()
         }
@@ -67,7 +73,7 @@ class ScatterGather:
             (i, pb.Locate(keys=listed[at].tobytes(), replicas=request.replicas))
             for i, at in positions_by_shard.items()
         )
-        replies = self.run_parallel(
+        replies = self._view.run_parallel(
             partial(calls.ask, shards.clients[i], pb.Request(locate=each), "located", deadline)
             for i, each in asked
         )
@@ -84,71 +90,72 @@ class ScatterGather:
                     held[name] = min(most, int(at[count]))
         return pb.Located(present=present.tobytes(), profiles=latest.values(), held=held.values())
 
-    def read(
-        self, shards: LiveShards, keys: bytes, buffers: Buffers, deadline: Deadline, reported: bool
-    ) -> int:
-        """Each block is asked for where it should be. Only after a miss is it looked for."""
-        listed = np.frombuffer(keys, KEY)
+    def read(self, keys: bytes, buffers: Buffers, deadline: Deadline, reported: bool) -> int:
+        """Fills the buffers, and returns how many leading ones were filled.
+
+        Each block is first read from the shard that should have it. Only after a miss are the
+        other shards asked whether they have it.
+        """
+        shards, listed = self._view.live_shards(deadline), np.frombuffer(keys, KEY)
         filled = np.zeros(len(listed), np.bool_)
-        wanted, holders = np.arange(len(listed)), _preferred_shards(shards, keys)
-        for rounds_left in reversed(range(_GET_ROUNDS)):
-            positions_by_shard = {
-                index: wanted[holders == index] for index in np.unique(holders).tolist()
-            }
-            counts = self.run_parallel(
-                partial(
-                    calls.read,
-                    *(shards.clients[i], listed[at].tobytes(), buffers, at, deadline, reported),
-                )
-                for i, at in positions_by_shard.items()
+        streams = _first_streams(shards, keys, buffers)
+        for rounds_left in reversed(range(1 if shards.is_single else _GET_ROUNDS)):
+            counts = self._view.run_parallel(
+                partial(calls.read, shard, listed[at].tobytes(), buffers, at, deadline, reported)
+                for shard, at in streams
             )
-            for positions, count in zip(positions_by_shard.values(), counts, strict=True):
+            for (_, positions), count in zip(streams, counts, strict=True):
                 filled[positions[:count]] = True
-            if filled.all() or not rounds_left or deadline.has_passed():
+            if not rounds_left or filled.all() or deadline.has_passed():
                 break
-            shards = self.live_shards(deadline)
+            shards = self._view.live_shards(deadline)
             wanted = (~filled).nonzero()[0]
             holders = self._find(shards, listed[wanted], deadline, counted=False)
             if not (count := leading(holders != _NOT_FOUND)):
                 break
-            wanted, holders = wanted[:count], holders[:count]
+            streams = _by_shard(shards, wanted[:count], holders[:count])
         return leading(filled)
 
-    def write(
-        self,
-        shards: LiveShards,
-        keys: bytes,
-        buffers: Buffers,
-        origin: PutOrigin,
-        deadline: Deadline,
-    ) -> int:
-        """To every owner. What a failing shard did not take goes to the next in rank."""
-        listed = np.frombuffer(keys, KEY)
+    def write(self, keys: bytes, buffers: Buffers, origin: PutOrigin, deadline: Deadline) -> int:
+        """Sends each block to all its owners, and returns how many leading ones are stored.
+
+        If a shard fails, the blocks that it did not take are sent once more, to their new owners.
+        """
+        shards, listed = self._view.live_shards(deadline), np.frombuffer(keys, KEY)
         stored = np.zeros(len(listed), np.bool_)
         parents = self._ancestors.get(origin.parent, {})
-        ancestors = dict(parents)
-        wanted = np.arange(len(listed))
-        for is_retry in (False, True):
-            positions_by_shard = {
-                shard: wanted[at] for shard, at in shards.split_by_owner(listed[wanted]).items()
-            }
-            counts = self.run_parallel(
+
+        def send(positions_by_shard: dict[ShardClient, Numbers]) -> list[int]:
+            counts = self._view.run_parallel(
                 partial(
                     calls.write,
-                    *(shard, listed[at].tobytes(), buffers, at),
-                    *(origin._replace(parent=parents.get(shard, origin.parent)), deadline),
+                    shard,
+                    listed[at].tobytes(),
+                    buffers,
+                    at,
+                    origin._replace(parent=parents[shard]) if shard in parents else origin,
+                    deadline,
                 )
                 for shard, at in positions_by_shard.items()
             )
-            failed = np.zeros(len(listed), np.bool_)
-            for (shard, positions), count in zip(positions_by_shard.items(), counts, strict=True):
+            for positions, count in zip(positions_by_shard.values(), counts, strict=True):
                 stored[positions[:count]] = True
-                failed[positions[count:]] |= not shard.transport
-                if count and not is_retry:
-                    ancestors[shard] = listed[positions[count - 1]].tobytes()
-            if is_retry or not failed.any() or deadline.has_passed():
-                break
-            shards, wanted = self.live_shards(deadline), failed.nonzero()[0]
+            return counts
+
+        positions_by_shard = shards.split_by_owner(listed)
+        counts = send(positions_by_shard)
+        if shards.is_single or not keys:
+            return leading(stored)
+
+        ancestors, failed = dict(parents), np.zeros(len(listed), np.bool_)
+        for (shard, positions), count in zip(positions_by_shard.items(), counts, strict=True):
+            failed[positions[count:]] |= not shard.transport
+            if count:
+                ancestors[shard] = listed[positions[count - 1]].tobytes()
+        if failed.any() and not deadline.has_passed():
+            again = failed.nonzero()[0]
+            new_owners = self._view.live_shards(deadline).split_by_owner(listed[again])
+            send({shard: again[at] for shard, at in new_owners.items()})
         self._remember(keys[-KEY_BYTES:], ancestors)
         return leading(stored)
 
@@ -160,13 +167,13 @@ class ScatterGather:
         Past its owners comes the shard that stands in for one. Any other that has it is still
         handing off.
         """
-        ranks = shards.placement.rank(keys.tobytes(), shards.placement.copies + 1)
+        ranks = shards.rendezvous.rank(keys.tobytes(), shards.rendezvous.copies + 1)
         asked: dict[int, tuple[Numbers, Numbers]] = {}
         for index in {*np.unique(ranks).tolist(), *shards.handing_off}:
             first = (ranks[:, 0] == index) & counted
             others = (ranks == index).any(axis=1) | (index in shards.handing_off)
             asked[index] = first.nonzero()[0], (others & ~first).nonzero()[0]
-        answers = self.run_parallel(
+        answers = self._view.run_parallel(
             partial(
                 calls.probe, shards.clients[i], keys[at].tobytes(), keys[too].tobytes(), deadline
             )
@@ -181,33 +188,44 @@ class ScatterGather:
             holders = np.where(holds[np.arange(len(keys)), column], column, holders)
         return holders
 
-    def run_parallel(self, tasks: Iterable[Callable[[], T]]) -> list[T]:
-        """None of them is running once this returns or raises."""
-        own, *others = tasks
-        futures = []
-        try:
-            for task in others:
-                futures.append(self._view.threads.submit(task))
-            first = own()
-        finally:
-            wait(futures)
-        return [first, *(future.result() for future in futures)]
-
-    def live_shards(self, deadline: Deadline) -> LiveShards:
-        reached = self._view.live_shards(deadline)
-        return reached if isinstance(reached, LiveShards) else LiveShards([reached], _ONE_SHARD, [])
-
     def _remember(self, key: bytes, ancestors: dict[ShardClient, bytes]) -> None:
         if len(self._ancestors) >= _REMEMBERED_CHAINS:
             self._ancestors = dict(list(self._ancestors.items())[_REMEMBERED_CHAINS // 2 :])
         self._ancestors[key] = ancestors
 
 
+def _first_streams(shards: LiveShards, keys: bytes, buffers: Buffers) -> list[_Stream]:
+    """Splits a read into the exchanges that run at the same time in its first round."""
+    positions = np.arange(len(buffers.sizes))
+    if not shards.is_single:
+        return _by_shard(shards, positions, _preferred_shards(shards, keys))
+    [shard] = shards.clients
+    if not _worth_two_streams(shard, buffers):
+        return [(shard, positions)]
+    half = len(positions) // 2
+    return [(shard, positions[:half]), (shard, positions[half:])]
+
+
+def _by_shard(shards: LiveShards, positions: Numbers, holders: Numbers) -> list[_Stream]:
+    return [(shards.clients[i], positions[holders == i]) for i in np.unique(holders).tolist()]
+
+
 def _preferred_shards(shards: LiveShards, keys: bytes) -> Numbers:
-    """A block's first owner, or any of the shards that have a hot one."""
-    preferred = shards.placement.rank(keys, 1)[:, 0]
+    """Returns each block's first owner, or for a hot block a random shard that has a copy."""
+    preferred = shards.rendezvous.rank(keys, 1)[:, 0]
     if any(shard.hot_copies for shard in shards.clients):
         for position, key in enumerate(split_keys(keys)):
             if copies := shards.clients[preferred[position]].hot_copies.get(key):
-                preferred[position] = _random.choice(shards.placement.rank(key, copies)[0].tolist())
+                holders = shards.rendezvous.rank(key, copies)[0]
+                preferred[position] = _random.choice(holders.tolist())
     return preferred
+
+
+def _worth_two_streams(shard: ShardClient, buffers: Buffers) -> bool:
+    """One TCP stream is limited by the core that sends it, so a large read uses two."""
+    return (
+        shard.transport == "tcp"
+        and isinstance(buffers, HostBuffers)
+        and len(buffers.sizes) > 1
+        and int(buffers.sizes.sum()) >= _TWO_STREAMS_FROM_BYTES
+    )

@@ -150,7 +150,7 @@ def _use(draw, cache):
             with patch("threading.Thread"):  # its steps are taken here
                 replica = cache.replica("r")
             wanted = [replica.use(keys), replica.drop(keys)]
-            shards = cache._scatter_gather.live_shards(Deadline.allowing(60))
+            shards = cache._view.live_shards(Deadline.allowing(60))
             replica._resync(shards)
             replica._report_changes(shards, to_all=True)
             assert [len(each.result(0)) for each in wanted] == [len(keys)] * 2

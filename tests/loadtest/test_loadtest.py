@@ -46,10 +46,8 @@ def report(tmp_path_factory):
 
         def restart(wipe_disk=False):
             shards.restart(wipe_disk)
-            for spread in (each.cache._scatter_gather for each in engines):
-                wait_until(
-                    lambda s=spread: len(s.live_shards(Deadline.allowing(9)).clients) == 2, 60
-                )
+            for view in (each.cache._view for each in engines):
+                wait_until(lambda v=view: len(v.live_shards(Deadline.allowing(9)).clients) == 2, 60)
 
         uncover = {"disk": restart, "backing": partial(restart, wipe_disk=True)}
         rig = Rig([each.url for each in engines], Address.parse(tier), uncover=uncover)

@@ -29,13 +29,13 @@ class _Owners:
     def __init__(self, view: MembershipView, tenant: str, own_id: str) -> None:
         topology = view.topology(tenant)
         self.members = [member for member in topology.members if not member.leaving]
-        self.placement = RendezvousHash(self.members, topology.copies)
+        self.rendezvous = RendezvousHash(self.members, topology.copies)
         ids = [member.id for member in self.members]
         self.me = ids.index(own_id) if own_id in ids else -1
         self.has_others = len(ids) > (own_id in ids)
 
     def of(self, keys: np.ndarray) -> Numbers:
-        return self.placement.rank(keys.tobytes(), self.placement.copies)
+        return self.rendezvous.rank(keys.tobytes(), self.rendezvous.copies)
 
     def others_in(self, shards: Numbers) -> list[tuple[pb.Member, Flags]]:
         """Each other shard, and the rows that it stands in."""
@@ -179,7 +179,7 @@ class HandOff:
     def _refresh_copies(self, migrator: BlockMigrator, owners: _Owners) -> None:
         """Reads go to a block's first owner, so on the others it would age as if unused."""
         keys, _ = migrator.local_blocks.activity.read.take()
-        for some, _ in migrator.steps(keys) if owners.placement.copies > 1 else ():
+        for some, _ in migrator.steps(keys) if owners.rendezvous.copies > 1 else ():
             shards = owners.of(some)
             ours = (shards == owners.me).any(axis=1)
             for member, theirs in owners.others_in(shards[ours]):
@@ -191,7 +191,7 @@ class HandOff:
             # Only its first owner decides, though every copy is read.
             if (
                 owners.has_others
-                and (shards := owners.placement.rank(key, copies))[0, 0] == owners.me
+                and (shards := owners.rendezvous.rank(key, copies))[0, 0] == owners.me
             ):
                 for member, _ in owners.others_in(shards):
                     migrator.send(np.frombuffer(key, KEY), member, pb.HOT_COPY)
