@@ -17,19 +17,25 @@ _model_by_key: list[dict[bytes, str]] = [{}, {}]  # the newer first
 
 
 class Media(NamedTuple):
-    """An image or other input that the prompt's tokens only stand in for."""
+    """An image or other input for which the prompt has only placeholder tokens."""
 
     start_token: int
     digest: bytes | str
 
 
 class _Array(Protocol):
+    """A NumPy array or a tensor of token ids."""
+
     def tolist(self) -> Any: ...
 
 
 @dataclass(frozen=True)
 class Namespace:
-    """Everything about an engine that changes the bytes of a block."""
+    """Everything about an engine that changes the bytes of a block.
+
+    A connector builds one and calls `keys` for each prompt. Engines with equal namespaces derive
+    equal keys, and so can load each other's blocks.
+    """
 
     model: str
     revision: str
@@ -87,7 +93,10 @@ class Namespace:
 
 
 def model_of(key: bytes) -> str | None:
-    """If this process made the key lately. A key alone does not tell, and a put has only keys."""
+    """Returns the model's name if this process derived the key recently, and None otherwise.
+
+    `Client.put` is given only keys, and uses this to label its blocks for `kvstore purge`.
+    """
     return next(filter(None, (models.get(key) for models in _model_by_key)), None)
 
 
@@ -98,9 +107,9 @@ def _remember(keys: list[bytes], model: str) -> None:
 
 
 def part_keys(keys: Sequence[bytes], parts: Sequence[str]) -> list[bytes]:
-    """For blocks that are stored in named parts: each block's parts in turn.
+    """Returns the keys of blocks that are stored in named parts, such as one for each KV head.
 
-    With no names a block is stored whole, under its own key.
+    The parts of the first block come first. Without parts, a block is stored under its own key.
     """
     if not parts:
         return list(keys)
@@ -121,7 +130,7 @@ def _pack_tokens(token_ids: Sequence[int] | _Array) -> bytes:
 
 
 def _pack_field(value: str | bytes | None) -> bytes:
-    """Length first, so that no two lists of fields give the same bytes."""
+    """Puts the length first, so that no two lists of fields give the same bytes."""
     if value is None:
         return b"\0"
     if not isinstance(value, str | bytes):

@@ -1,4 +1,7 @@
-"""Shards and workers on this machine, for the demo and the benchmark. None outlives its parent."""
+"""Starts shards and workers on this machine for demos, benchmarks and tests.
+
+None of these processes outlives its parent.
+"""
 
 import ctypes
 import multiprocessing
@@ -39,6 +42,8 @@ class LocalError(RuntimeError):
 
 @dataclass(frozen=True)
 class LocalShard:
+    """A running `kvstore` command: the address it listens on, and the first line it printed."""
+
     address: str
     banner: str
     process: "subprocess.Popen[str]"
@@ -65,7 +70,7 @@ def local_shard(
     variables: Mapping[str, str] | None = None,
     within: Sequence[str] = (),
 ) -> Iterator[LocalShard]:
-    """`within` is a command that becomes the shard, such as nsenter."""
+    """Runs `kvstore serve`. `within` is a command to run it under, such as nsenter."""
     with listening(["serve", "--memory", str(capacity_bytes)], flags, variables, within) as shard:
         yield shard
 
@@ -77,7 +82,7 @@ def listening(
     variables: Mapping[str, str] | None = None,
     within: Sequence[str] = (),
 ) -> Iterator[LocalShard]:
-    """A kvstore command on a free loopback port, whatever the KVSTORE_* variables say."""
+    """Runs a kvstore command on a free loopback port, ignoring the KVSTORE_* variables."""
     clean = {name: value for name, value in os.environ.items() if not name.startswith("KVSTORE_")}
     with child_process(
         [*within, sys.executable, "-Pm", "kvstore", *command, "--listen", "127.0.0.1:0", *flags],
@@ -104,7 +109,10 @@ def await_written(shard: LocalShard) -> pb.TierStatus:
 
 
 class Worker(Generic[Hosted]):
-    """An object in a process of its own. The pipe carries tasks and figures, never payload."""
+    """An object that lives in a process of its own, whose methods one thread calls through a pipe.
+
+    The pipe carries tasks and results, and never payload.
+    """
 
     def __init__(self, make: Callable[P, Hosted], *arguments: P.args, **named: P.kwargs) -> None:
         spawning = multiprocessing.get_context("spawn")

@@ -13,7 +13,7 @@ Extents = NDArray[np.int64]
 
 
 def widened(column: np.ndarray, index: int) -> np.ndarray:
-    """The column with room for `index`, and zeros in what is new."""
+    """Returns the column, grown and padded with zeros if `index` lies past its end."""
     if index < len(column):
         return column
     wider = np.zeros(2 * index, column.dtype)

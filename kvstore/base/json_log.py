@@ -12,7 +12,7 @@ _log = logging.getLogger("kvstore")
 
 
 class JsonFormatter(logging.Formatter):
-    """What a call gives as `extra` becomes further fields."""
+    """Formats a log record as one line of JSON. A call's `extra` becomes further fields."""
 
     def format(self, record: logging.LogRecord) -> str:
         fields = {
@@ -28,7 +28,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def log_as_json() -> None:
-    """Warnings and uncaught exceptions too, which Python would print over several lines."""
+    """Switches the log to JSON, including warnings and uncaught exceptions."""
     for handler in logging.root.handlers:
         handler.setFormatter(JsonFormatter())
     logging.captureWarnings(True)

@@ -1,4 +1,8 @@
-"""Keys to slots. A slot is a small number for one block, and 0 is no block."""
+"""A hash table from keys to slots.
+
+A slot is a small integer that stands for one block, so that facts about blocks can be kept in NumPy
+columns. Slot 0 means that there is no such block.
+"""
 
 import secrets
 from array import array
@@ -14,7 +18,11 @@ _FIRST_BUCKETS = 16
 
 
 class KeyIndex:
-    """A key is claimed, then published, then removed, and its slot is recycled."""
+    """Maps keys to slots, many at a time, for the memory tier, catalogues and eviction policies.
+
+    A key goes through four steps: `claim` gives it a slot, `publish` makes `find` see it, `remove`
+    hides it again, and `recycle` frees the slot. The index has no lock, so its owner must hold one.
+    """
 
     def __init__(self) -> None:
         self._seed = secrets.randbits(64)
@@ -26,14 +34,15 @@ class KeyIndex:
 
     @property
     def claimed(self) -> int:
-        """Slots in use, published or not."""
+        """The number of slots in use, whether they are published or not."""
         return self._next_slot - 1 - len(self._spare_slots)
 
     def find(self, keys: bytes) -> Numbers:
+        """Returns the slot of each key, or 0 if the key is not published."""
         return self._probe(_table.FIND, keys, np.empty(len(keys) // KEY_BYTES, np.int64))
 
     def claim(self, keys: NDArray[np.void]) -> Numbers:
-        """A slot for each key, which `find` does not see yet."""
+        """Returns a new slot for each key. `find` does not see it until it is published."""
         kept = max(len(self._spare_slots) - len(keys), 0)
         reused = np.array(self._spare_slots[kept:], np.int64)
         del self._spare_slots[kept:]
@@ -46,7 +55,10 @@ class KeyIndex:
         return slots
 
     def publish(self, slots: Numbers) -> NDArray[np.bool_]:
-        """Which of the slots won their key. A key that has a slot already keeps it."""
+        """Returns which slots were published.
+
+        A key that is published already keeps its old slot.
+        """
         self._grow(self.published + len(slots))
         won: NDArray[np.bool_] = self._insert(slots) == slots
         self.published += int(np.count_nonzero(won))

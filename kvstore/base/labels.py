@@ -1,4 +1,4 @@
-"""A block's label: when it was stored, and for which model. Purges and expiry go by it."""
+"""A block's label says when it was stored and for which model. Purges and expiry use it."""
 
 import time
 
@@ -8,12 +8,13 @@ from xxhash import xxh3_64_intdigest
 
 from kvstore.base.arrays import Flags
 
-# Milliseconds since 1970, above a hash of the model's name. Two models that share a hash are
-# purged together.
+# A label's high bits are milliseconds since 1970, and its low bits are a hash of the model's name.
+# Two models with the same hash are purged together.
 Labels = NDArray[np.uint64]
 MODEL_BITS = 22
 _MODEL_MASK = (1 << MODEL_BITS) - 1
-# On a block: its writer named no model, so any purge takes it. In a purge: every model.
+# In a label, this means that the writer named no model, so every purge removes the block. In a
+# purge, it means all models.
 ANY_MODEL = 0
 
 
@@ -28,7 +29,10 @@ def models_of(labels: Labels) -> Labels:
 
 
 class Clock:
-    """A cluster's shards all read Redis's time from it."""
+    """The wall clock that labels and purges use. `Membership` keeps it in step with Redis's.
+
+    All shards of a cluster thus agree on which blocks are older than a purge.
+    """
 
     def __init__(self) -> None:
         self.offset_ms = 0
@@ -38,7 +42,12 @@ class Clock:
 
 
 class Retention:
-    """Which of one tenant's blocks must not be kept. Every way into a tier asks it."""
+    """Decides which of one tenant's blocks are purged or past their time to live.
+
+    Every tier asks it before taking a block in, and during a sweep. Only `PurgeLog` changes it,
+    under its own lock. Readers need no lock, because the table is replaced and never changed in
+    place.
+    """
 
     def __init__(self, ttl_s: float | None = None, clock: Clock | None = None) -> None:
         self.ttl_s = ttl_s
@@ -47,15 +56,15 @@ class Retention:
         self._last_purge_ms = 0
 
     def purge(self, model: int, until_ms: int) -> bool:
-        """Whether that is news."""
+        """Purges the model's blocks stored up to `until_ms`. Returns False if they already were."""
         if until_ms <= self._until_ms_by_model.get(model, 0):
             return False
         self._last_purge_ms = max(self._last_purge_ms, until_ms)
-        self._until_ms_by_model = self._until_ms_by_model | {model: until_ms}  # others iterate
+        self._until_ms_by_model = self._until_ms_by_model | {model: until_ms}
         return True
 
     def label(self, model: int) -> int:
-        """For a new block, which is younger than every purge that is known."""
+        """Returns the label for a new block, which no purge known so far covers."""
         return (
             max(self._clock.now_ms(), self._last_purge_ms + 1) << MODEL_BITS | model & _MODEL_MASK
         )
@@ -70,6 +79,7 @@ class Retention:
         return purged
 
     def is_dead(self, labels: Labels) -> Flags:
+        """Returns which labels are purged or have expired."""
         dead = self.is_purged(labels)
         if self.ttl_s:
             expired_ms = max(self._clock.now_ms() - int(self.ttl_s * 1000), 0)

@@ -13,7 +13,7 @@ MIN_DRIVE_BYTES = 4 << 20
 
 # Keeps the index under about 2 GiB, however small the blocks are.
 MAX_BLOCKS = 1 << 24
-# Of all of one tenant's replicas together, on one shard.
+# The most blocks that one shard tracks for all of a tenant's replicas together.
 MAX_HELD_BLOCKS = 1 << 22
 MAX_PROFILE_BYTES = 1 << 16
 

@@ -2,5 +2,5 @@
 
 
 def printable(text: str) -> str:
-    """A terminal would obey the escapes in it."""
+    """Escapes control characters, which a terminal would otherwise obey."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

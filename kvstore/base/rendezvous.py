@@ -9,7 +9,8 @@ from xxhash import xxh3_64_intdigest
 from kvstore.base.arrays import Numbers
 
 _CELLS_PER_STEP = 1 << 15  # so that the work stays in the CPU's cache
-# Added to a time, it puts a shard behind those of every other zone. Times are under 2**29.
+# Added to a shard's time, this ranks it behind the shards of every zone that has no copy yet. Times
+# are under 2**29.
 _SAME_ZONE = np.float32(2**30)
 _MAX_WEIGHT_RATIO = 1 << 24
 
@@ -23,10 +24,11 @@ class Member(Protocol):
 
 
 class RendezvousHash:
-    """Each shard draws a time for each key, shorter for a heavier shard, and the shortest wins.
+    """Ranks the shards for each key. Clients and shards compute the same ranking on their own.
 
-    A draw depends on nothing but the key and that shard. So when a shard comes or goes, only its
-    own keys move.
+    Each shard draws a pseudo-random time for each key, shorter on average for a heavier shard, and
+    the shortest time ranks first. A draw depends only on the key and that shard, so when a shard
+    comes or goes, only its own keys move. The object never changes, and needs no lock.
     """
 
     def __init__(self, members: Sequence[Member], copies: int) -> None:
@@ -44,7 +46,10 @@ class RendezvousHash:
         return len(self._seeds)
 
     def rank(self, keys: bytes, depth: int) -> Numbers:
-        """For each key, the indexes of the first `depth` shards. The first `copies` own it."""
+        """Returns the indexes of the first `depth` shards for each key.
+
+        The first `copies` of them are the key's owners, and are in different zones where possible.
+        """
         halves = np.frombuffer(keys, "<u8").reshape(-1, 2)
         # Clients choose keys, and they need not look random.
         folded = _mix(_mix(halves[:, 0].copy()) ^ halves[:, 1]).astype(np.uint32)

@@ -8,7 +8,11 @@ _QUIET_S = 30.0
 
 
 class ThrottledLog:
-    """One line for each cause, then silence about it for a while. Metrics count every case."""
+    """Logs one warning for each cause, and then no more of that cause for 30 seconds.
+
+    Callers count every case in a metric. There is no lock, because a race costs only one extra
+    line.
+    """
 
     def __init__(self, name: str) -> None:
         self._log = logging.getLogger(name)

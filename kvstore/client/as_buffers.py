@@ -45,7 +45,7 @@ def as_buffers(blocks: Any, key_count: int, writable: bool) -> Buffers:
 
 
 def _flatten(block: Any, writable: bool) -> Any:
-    """A memoryview of bytes, or a uint8 tensor for memory on a device."""
+    """Returns a memoryview of the block's bytes, or a uint8 tensor if it is on a device."""
     if isinstance(block, np.ndarray):
         if not block.flags.c_contiguous:
             raise ValueError(_NOT_CONTIGUOUS)
@@ -66,7 +66,7 @@ def _flatten(block: Any, writable: bool) -> Any:
 
 
 def _is_tensor(block: object) -> bool:
-    # Whoever has a tensor has imported torch.
+    # A caller that has a tensor has imported torch already, so we need not.
     return isinstance(block, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 

@@ -1,4 +1,4 @@
-"""A caller's bytes, arrays and tensors as flat views of their memory, checked and not copied."""
+"""The blocks of one `get` or `put`, as flat views of the caller's memory."""
 
 from collections.abc import Generator
 from typing import Any, Protocol
@@ -10,18 +10,27 @@ from kvstore.transport.contract import ClientEnd
 
 
 class Buffers(Protocol):
+    """The caller's buffers of one call, as `calls.read` and `calls.write` pass them to a transport.
+
+    `sizes` has each block's bytes. Several threads may use the object at once, for different
+    positions.
+    """
+
     sizes: Numbers
 
     def through(self, end: ClientEnd) -> "Buffers":
-        """The same, in the form that this end takes."""
+        """Returns these buffers in a form that the transport can reach, staged if necessary."""
 
-    def to_send(self, positions: Numbers) -> Generator[list[Any], None, None]: ...
+    def to_send(self, positions: Numbers) -> Generator[list[Any], None, None]:
+        """Yields the bytes of the blocks at `positions`, in batches."""
 
     def to_fill(self, positions: Numbers) -> Generator[list[Any], None, None]:
-        """Once it has ended or is closed, nothing writes into the buffers."""
+        """Yields batches to write those blocks into. Once it is closed, no write is under way."""
 
 
 class HostBuffers:
+    """`Buffers` in host memory, which every transport can use as they are."""
+
     def __init__(self, parts: list[Any], sizes: Numbers) -> None:
         """`parts` has a view for each block, or one for them all."""
         self._parts = parts
@@ -38,7 +47,7 @@ class HostBuffers:
 
 
 def select_parts(parts: list[Any], sizes: Numbers, positions: Numbers) -> list[Any]:
-    """The bytes of the blocks at ascending `positions`, with neighbours in one part if they can."""
+    """Returns views of the blocks at ascending `positions`, merging neighbours where it can."""
     if len(positions) == len(sizes):
         return parts
     if len(parts) == len(sizes):

@@ -1,4 +1,8 @@
-"""The exchanges with one shard. `positions` say which of a call's buffers the keys belong to."""
+"""The client's side of each exchange with one shard. shard.proto describes the frames.
+
+`keys` are packed into one bytes object, and `positions` say which of the call's buffers they belong
+to.
+"""
 
 import math
 from contextlib import closing
@@ -20,14 +24,19 @@ from kvstore.wire.deadline import SLOWEST_BYTES_PER_S, Deadline
 from kvstore.wire.packed import ProtocolError
 
 _KEYS_PER_ROUND = 1024
-# The shard gives up on a lower tier before we would give up on the shard.
+# The shard may wait for a lower tier for this fraction of our timeout, so that it gives up before
+# we give up on it.
 _SHARD_WAIT_FRACTION = 0.75
 _RELEASE = pb.Request(release=pb.Release())
 _COMMIT = pb.Request(commit=pb.Commit())
 
 
 class PutOrigin(NamedTuple):
-    """Where the blocks of a put come from. Only a shard gives labels."""
+    """What a put tells the shard about its blocks, besides their keys and sizes.
+
+    A client gives the parent and the model. A shard that sends blocks to another gives their
+    `labels`.
+    """
 
     parent: bytes = b""
     model: int = ANY_MODEL
@@ -37,6 +46,7 @@ class PutOrigin(NamedTuple):
 
 
 def look_up(shard: ShardClient, keys: bytes, deadline: Deadline) -> int:
+    """Returns how many leading blocks the shard has."""
     request = pb.Request()
     request.lookup.keys = keys
 
@@ -49,7 +59,10 @@ def look_up(shard: ShardClient, keys: bytes, deadline: Deadline) -> int:
 def probe(
     shard: ShardClient, keys: bytes, other_keys: bytes, deadline: Deadline, were_read: bool = False
 ) -> Flags | None:
-    """Which of both are there, or None in trouble. Only `keys` count as looked up."""
+    """Returns whether the shard has each of `keys` and `other_keys`, or None if it did not answer.
+
+    Only `keys` are added to the shard's lookup metrics.
+    """
     request = pb.Request(probe=pb.Probe(keys=keys, other_keys=other_keys, were_read=were_read))
     present = None
 
@@ -68,7 +81,7 @@ def probe(
 def ask(
     shard: ShardClient, request: pb.Request, answer: str, deadline: Deadline
 ) -> pb.Reply | None:
-    """An exchange of one frame each way. None in trouble."""
+    """Sends one frame and returns the reply, or None if the shard did not answer."""
     replies = []
 
     def exchange(channel: Channel, end: ClientEnd) -> int:
@@ -87,12 +100,12 @@ def read(
     deadline: Deadline,
     reported: bool = False,
 ) -> int:
-    """How many leading ones were filled."""
+    """Fills the buffers at `positions`, and returns how many leading ones were filled."""
     sizes = buffers.sizes[positions]
     filled = 0
 
     def take(channel: Channel, end: ClientEnd, leased: pb.Leased) -> bool:
-        """One window. Whether another follows."""
+        """Copies one window of leased blocks, and returns whether another window follows."""
         nonlocal filled
         rest = sizes[filled:]
         if leased.HasField("mismatch"):
@@ -136,11 +149,11 @@ def write(
     origin: PutOrigin,
     deadline: Deadline,
 ) -> int:
-    """How many leading ones are now stored."""
+    """Sends the blocks that the shard lacks, and returns how many leading ones it now has."""
     stored = 0
 
     def offer(channel: Channel, end: ClientEnd, most: int) -> tuple[int, bool]:
-        """How many more are stored, and whether the put can go on."""
+        """Offers the next blocks. Returns how many were stored, and whether to offer more."""
         offered = positions[stored : stored + most]
         sizes = buffers.sizes[offered]
         continues_chain = stored > 0 and not origin.checkpoint
@@ -178,7 +191,7 @@ def write(
 
 
 def _describe(keys: bytes, sizes: Numbers, deadline: Deadline) -> dict[str, Any]:
-    """What Lease and Reserve have in common."""
+    """Returns the fields that Lease and Reserve have in common."""
     return {
         "keys": keys,
         "sizes": packed.pack_numbers(sizes),

@@ -1,4 +1,4 @@
-"""put, lookup and get."""
+"""The public client: `connect`, and the `lookup`, `get` and `put` that it leads to."""
 
 import math
 import os
@@ -62,9 +62,14 @@ def connect(
 
 
 class Client:
-    """Made by `connect`. Safe to share between threads, and to use on both sides of a fork.
+    """Reads and writes blocks in the tier. Engine connectors get one from `connect`.
 
-    `deadline_s`, where given, bounds the whole call.
+    It checks a call's arguments and sets its deadline, and `ScatterGather` takes it to the shards.
+    A slow, full or dead tier gives a short count, and only a caller's mistake raises. `deadline_s`,
+    where given, bounds the whole call.
+
+    The client has no lock of its own. Any number of threads may use it, and so may both sides of a
+    fork.
     """
 
     def __init__(self, view: ClusterView) -> None:
@@ -87,7 +92,7 @@ class Client:
         return self._view.transport
 
     def lookup(self, keys: Sequence[bytes], *, deadline_s: float | None = None) -> int:
-        """How many leading blocks are there."""
+        """Returns how many leading blocks are stored, and starts to fetch those below memory."""
         return self._scatter_gather.look_up(pack_keys(keys), self._deadline(deadline_s))
 
     def get(
@@ -98,9 +103,10 @@ class Client:
         deadline_s: float | None = None,
         reported: bool = False,
     ) -> int:
-        """Fills the leading buffers and says how many. The others may hold anything afterwards.
+        """Fills the leading buffers and returns how many. The others may hold anything afterwards.
 
-        `reported`, here and in `put`, says that a `Replica` tells the tier of this prompt.
+        Pass `reported=True`, here and to `put`, if `Replica.use` reports this prompt. The tier then
+        counts the prompt as one use and not two.
         """
         packed_keys = pack_keys(keys)
         buffers = as_buffers(into, len(keys), writable=True)
@@ -141,7 +147,10 @@ class Client:
     def present(
         self, keys: Sequence[bytes], *, deadline_s: float | None = None
     ) -> list[bool] | None:
-        """Which blocks are stored, or None while no shard answers. It fetches and keeps none."""
+        """Returns whether each block is stored, or None while no shard answers.
+
+        Unlike `lookup`, it fetches nothing into memory and is not counted in the hit rate.
+        """
         packed_keys, deadline = pack_keys(keys), self._deadline(deadline_s)
         present = (
             self._scatter_gather.present(packed_keys, deadline).tolist() if packed_keys else []
@@ -164,7 +173,7 @@ class Client:
         return Replica(self._view, profile)
 
     def replicas(self, *, deadline_s: float | None = None) -> list[Profile]:
-        """Those that report now."""
+        """Returns the profiles of the replicas that are reporting to the tier."""
         located = self._scatter_gather.locate(pb.Locate(), self._deadline(deadline_s))
         return list(map(Profile.of, located.profiles))
 

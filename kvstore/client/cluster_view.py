@@ -1,4 +1,4 @@
-"""The shards behind a client: learnt from the addresses that it was given, and followed."""
+"""Which shards a client talks to, learned from its seed addresses and kept up to date."""
 
 import os
 import threading
@@ -29,11 +29,15 @@ _views: "weakref.WeakSet[ClusterView]" = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class LiveShards:
-    """Those that answer now. `placement` is over the first links, and the others are leaving."""
+    """A snapshot of the shards that answer, which a call uses to decide where each key goes.
+
+    The indexes that `rendezvous` returns are into `clients`. Shards that are leaving own no key,
+    and come last in `clients`.
+    """
 
     clients: list[ShardClient]
     rendezvous: RendezvousHash
-    # Indexes of the links whose shards may hold any block.
+    # These shards are still moving blocks to their owners, and so may have any key.
     handing_off: list[int]
 
     @classmethod
@@ -45,7 +49,7 @@ class LiveShards:
         return len(self.clients) == 1
 
     def split_by_owner(self, keys: np.ndarray) -> dict[ShardClient, Numbers]:
-        """The positions of the keys that each shard owns, if it owns any."""
+        """Returns the positions of the keys that each shard owns, for the shards that own any."""
         if self.is_single:
             return {self.clients[0]: np.arange(len(keys))} if len(keys) else {}
         owners = self.rendezvous.rank(keys.tobytes(), self.rendezvous.copies)
@@ -56,6 +60,16 @@ class LiveShards:
 
 
 class ClusterView:
+    """A client's `ShardClient` for each shard, and the threads that call several at once.
+
+    It starts from the seeds, which are the addresses given to `connect`. If a seed is in a cluster,
+    its sign-in reply names the members, and their heartbeats bring later changes to
+    `update_topology`. `ScatterGather` and `Replica` ask `live_shards` at the start of every call.
+
+    The lock guards changes to the topology and the members. Calls read them without it, because the
+    list of members is replaced and never changed in place.
+    """
+
     def __init__(
         self, seeds: Sequence[Address], transport: str, credentials: Credentials, timeout_s: float
     ) -> None:
@@ -137,7 +151,10 @@ class ClusterView:
         return any(shard.transport for _, shard in self._members)
 
     def update_topology(self, topology: pb.Topology, from_seed: bool) -> None:
-        """Shards hear of a change at different times, so the latest reading of Redis counts."""
+        """Adopts a topology that a shard has sent, unless ours is from a later reading of Redis.
+
+        When no member answers, a seed's topology is adopted whatever its age.
+        """
         try:
             addresses = [Address.parse(member.address) for member in topology.members]
         except ValueError as error:
@@ -149,7 +166,8 @@ class ClusterView:
             if topology.digest == self.topology.digest:
                 self.topology.as_of_ms = topology.as_of_ms
                 return
-            if not (topology.members or from_seed):  # a heartbeat that crossed a change
+            # A heartbeat's reply omits the members if we knew them when we sent it.
+            if not (topology.members or from_seed):
                 return
             old = {shard.address: shard for _, shard in self._members}
             clients = {
@@ -177,7 +195,8 @@ class ClusterView:
         self._lock = threading.Lock()
         self._started = False
         self._cached = None
-        # Made as they are needed. A task that queued for one could pass its deadline.
+        # Threads are made only when needed. The limit is high because a task that waited for a
+        # thread could miss its deadline.
         self._threads = ThreadPoolExecutor(MAX_SHARDS * MAX_CALLS_AT_ONCE, "kvstore-shard")
 
     def _clients(self) -> list[ShardClient]:

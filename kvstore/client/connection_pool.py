@@ -1,4 +1,4 @@
-"""The way to one run of one shard: a transport, and connections kept for reuse."""
+"""Chooses the transport to a shard, and keeps connections to it for reuse."""
 
 import contextlib
 import logging
@@ -26,6 +26,13 @@ _log = logging.getLogger("kvstore.client")
 
 
 class ConnectionPool:
+    """The frame connections to one run of one shard, all over the same transport.
+
+    `ShardClient` opens a pool after each sign-in that brings a new ticket, and runs every exchange
+    through it. An exchange has a connection to itself. The lock guards the list of idle
+    connections.
+    """
+
     def __init__(self, end: ClientEnd, ticket: bytes) -> None:
         self.end = end
         self.ticket = ticket
@@ -38,7 +45,11 @@ class ConnectionPool:
     def open(
         cls, offer: pb.SignInReply, transport: str, tcp: TcpClientEnd, deadline: Deadline
     ) -> Self:
-        """`auto` tries each and moves on. UCX without RDMA is slower than `tcp`."""
+        """Returns a pool whose transport has answered a ping.
+
+        `auto` tries shm, then ucx, then tcp. It skips ucx without RDMA, where that is slower than
+        tcp.
+        """
         if transport in ("auto", "shm"):
             try:
                 return cls(ShmClientEnd(offer.shm_socket), offer.ticket)._tested(deadline)
@@ -59,7 +70,7 @@ class ConnectionPool:
         return cls(tcp, offer.ticket)._tested(deadline)
 
     def run(self, exchange: Exchange[T], deadline: Deadline) -> T:
-        """A connection is reused only after an exchange that ran to its end."""
+        """Runs an exchange on an idle or new connection, which is reused only if all went well."""
         with self._lock:
             channel = self._idle.pop() if self._idle else None
         fresh, finished = channel is None, False
@@ -92,13 +103,17 @@ class ConnectionPool:
                 self._hang_up(self._idle.pop())
 
     def close(self) -> None:
-        """A connection in use stays until its call ends: its thread may be writing the arena."""
+        """Closes idle connections now, and the others when their exchanges end.
+
+        Closing one earlier would free its reservation while its thread may still be writing the
+        arena.
+        """
         self._closed = True
         self.drop_idle()
         self.end.close()
 
     def disown(self) -> None:
-        """In a forked child. The parent's sockets must be neither shared nor held open."""
+        """Closes a forked child's copies of the parent's sockets, which it must not use or keep."""
         for channel in list(self._open):
             channel.close()
 

@@ -1,4 +1,4 @@
-"""CUDA tensors: as they are for a transport that reaches them, or else through pinned memory."""
+"""`Buffers` for CUDA tensors, which are staged in pinned memory if the transport needs that."""
 
 from collections.abc import Generator
 from typing import Any
@@ -14,7 +14,11 @@ WINDOW_BYTES = 32 << 20
 
 
 class DeviceBuffers:
-    """Copies run on the caller's stream, from any thread, and so after the work queued there."""
+    """`Buffers` on one GPU, which `as_buffers` makes for a call with CUDA tensors.
+
+    Every copy runs on the caller's stream, whichever thread makes it, and so after the work queued
+    there.
+    """
 
     def __init__(self, parts: list[Any], sizes: Numbers) -> None:
         places = {str(getattr(part, "device", "cpu")) for part in parts}
@@ -42,7 +46,11 @@ class DeviceBuffers:
 
 
 class _StagedBuffers:
-    """One window crosses to or from the device while the next is on the network."""
+    """`DeviceBuffers` for a transport that cannot reach the GPU.
+
+    The payload passes through pinned host memory. One window is copied to or from the device while
+    the next is on the network.
+    """
 
     def __init__(self, buffers: DeviceBuffers, stream: torch.cuda.Stream) -> None:
         self._select = buffers.select
@@ -81,7 +89,9 @@ class _StagedBuffers:
 
 
 def _stage(window: list[torch.Tensor]) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
-    """torch keeps pinned memory for reuse, and reuses none while a copy needs it."""
+    """Returns pinned memory for a window. torch caches it, and reuses none that a copy
+    still needs.
+    """
     lengths = [len(part) for part in window]
     staging = torch.empty(sum(lengths), dtype=torch.uint8, device="cpu", pin_memory=True)
     return staging, staging.split(lengths)

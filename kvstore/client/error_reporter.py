@@ -15,6 +15,8 @@ _ERRORS = Counter(
 
 
 class ErrorReporter:
+    """Counts and logs the trouble that one `ShardClient` has, by cause, from any thread."""
+
     def __init__(self, shard: Address) -> None:
         self._shard = shard
         self._log = ThrottledLog("kvstore.client")

@@ -1,4 +1,4 @@
-"""Asks how each shard is, and tries the ways to one, for those who want to know why not."""
+"""Asks shards for their status and tests transports, for `kvstore status`, `top` and `doctor`."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +18,13 @@ _TIMEOUT_S = 3.0
 _PINGS = 9
 _PEERS_AT_ONCE = 64
 
-Peer = tuple[pb.Registration, str, pb.StatusReply | None]  # with its state
+# A shard's entry in Redis, its state in words, and its status if it answered.
+Peer = tuple[pb.Registration, str, pb.StatusReply | None]
 
 
 class TransportCheck(NamedTuple):
+    """The transport that `check_transport` reached a shard with, and its median round trip."""
+
     transport: str
     round_trip_s: float
     shard_has_rdma: bool
@@ -43,7 +46,7 @@ def ask_peers(cluster: pb.ClusterStatus, credentials: Credentials) -> list[Peer]
 
 
 def check_transport(address: Address, transport: str, credentials: Credentials) -> TransportCheck:
-    """Raises what a client would only log. It stores nothing."""
+    """Connects as a client would and pings, but raises the errors that a client only logs."""
     deadline = Deadline.allowing(_TIMEOUT_S)
     host, offer = sign_in(address, credentials, deadline)
     if not offer.ticket:

@@ -23,7 +23,7 @@ from kvstore.wire import packed
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.deadline import Deadline
 
-# All that wait go out in one report.
+# The queue is no longer than one report can carry.
 MAX_WAITING_CHANGES = MAX_CHANGES_PER_REPORT
 # A shard forgets a replica that has missed this many reports.
 _MISSED_REPORTS = 5
@@ -32,21 +32,27 @@ _HELD_KEYS_PER_REPORT = 16_384
 
 @dataclass(eq=False)
 class _Change:
+    """One queued call of `use`, `drop` or `flush`, and the future for the tier's answer."""
+
     blocks: list[bytes]
-    # Without its keys and positions.
+    # The keys and positions are filled in later, separately for each shard.
     message: pb.Change
     wanted: Future[list[bool]] = field(default_factory=Future)
 
     def resolve_unreported(self) -> None:
-        """Without the tier's word, new blocks are saved and dropped ones are not."""
+        """Answers without the tier: used blocks should be put, and dropped ones should not."""
         self.wanted.set_result([self.message.kind == pb.Change.USED] * len(self.blocks))
 
 
 class Replica:
-    """Made by `Client.replica`. No call waits for the tier but `flush` and `close`.
+    """Reports what one engine holds in its own cache. Connectors get one from `Client.replica`.
 
-    `use` and `drop` take the keys of whole blocks, heads first. Their futures say which of those
-    blocks to `put`, with `reported=True`.
+    The tier uses the reports to avoid keeping blocks that an engine already has, and to score
+    replicas for routers. `use` and `drop` take the keys of whole blocks, heads first. Their futures
+    say which of those blocks to `put`, with `reported=True`.
+
+    A background thread sends the reports, so only `flush` and `close` wait for the tier. The lock
+    guards the queue of changes, the set of held keys and the profile.
     """
 
     def __init__(self, view: ClusterView, profile: pb.Profile) -> None:
@@ -59,10 +65,10 @@ class Replica:
         self._wake = threading.Condition(self._lock)
         self._waiting: deque[_Change] = deque()
         self._closed = False
-        # As of the changes that were taken from the queue.
+        # The keys that the engine holds, not counting the changes that are still queued.
         self._held: set[bytes] = set()
         self._overflowed = False
-        # The shards that know all that we hold, and the fleet that those keys were placed on.
+        # The shards that have heard all that we hold, and the cluster in which that was so.
         self._synced: set[ShardClient] = set()
         self._clients: list[ShardClient] = []
         self._digest = 0
@@ -86,10 +92,10 @@ class Replica:
         *,
         told_blocks: int = 0,
     ) -> Future[list[bool]]:
-        """A prompt's chain, which the engine holds from now on.
+        """Reports that a prompt used this chain, which the engine holds from now on.
 
-        It had the first `local_blocks`, and loads the next `loaded_blocks`. When an answer has
-        made the chain longer, report it again with its earlier length as `told_blocks`.
+        The engine had the first `local_blocks`, and loads the next `loaded_blocks`. When decoding
+        has made the chain longer, report it again with its earlier length as `told_blocks`.
         """
         message = pb.Change(
             kind=pb.Change.USED,
@@ -101,13 +107,13 @@ class Replica:
         return self._enqueue(keys, message)
 
     def drop(self, keys: Sequence[bytes]) -> Future[list[bool]]:
-        """Blocks that the engine will soon overwrite."""
+        """Reports blocks that the engine will soon overwrite."""
         return self._enqueue(keys, pb.Change(kind=pb.Change.DROPPED))
 
     def pace(
         self, prefill_s_per_token: float = 0, load_s_per_token: float = 0, queued_tokens: int = 0
     ) -> None:
-        """For scoring, and for the cost of its blocks. It goes out with the next report."""
+        """Sets the speeds and queue that the next report gives, for scoring and for eviction."""
         for seconds in (prefill_s_per_token, load_s_per_token):
             if not 0 <= seconds < math.inf:
                 raise ValueError(f"a token cannot take {seconds} s")
@@ -117,7 +123,7 @@ class Replica:
             self._profile.queued_tokens = queued_tokens
 
     def flush(self) -> None:
-        """Waits until every shard that answers has heard all so far."""
+        """Waits until every shard that answers has received the changes made so far."""
         wait([self._enqueue([], pb.Change(kind=pb.Change.HELD))], 4 * self._view.timeout_s)
 
     def close(self) -> None:
@@ -178,7 +184,7 @@ class Replica:
                     self._dequeue().resolve_unreported()
 
     def _resync(self, shards: LiveShards) -> None:
-        """Shards that are new, have forgotten us or missed a change hear all that we hold."""
+        """Sends all held keys to each shard that is new, has forgotten us or missed a change."""
         with self._lock:
             digest = self._view.topology.digest
             if self._overflowed or shards.clients != self._clients or digest != self._digest:

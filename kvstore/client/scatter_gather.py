@@ -1,4 +1,4 @@
-"""A call on a cluster: its keys split over the shards, which are all asked at once."""
+"""Splits a call's keys over the shards, asks them all at once, and joins their answers."""
 
 import random
 from functools import partial
@@ -23,15 +23,23 @@ _NOT_FOUND = -1
 _GET_ROUNDS = 3
 _REMEMBERED_CHAINS = 1024
 _TWO_STREAMS_FROM_BYTES = 32 << 20
-# Engines seed the shared generator, all alike.
+# Engines all seed the global generator alike, and would then all pick the same shard.
 _random = random.SystemRandom()
 
 
 class ScatterGather:
+    """Takes each call of a `Client` to the shards that own its keys. A lone shard owns them all.
+
+    Keys are assigned to shards one by one, so the blocks of a chain are scattered over the cluster.
+    A shard that fails counts as not having its blocks. Any thread may call this class. It has no
+    lock, because its only state is a cache of hints for eviction, which a race can at worst lose.
+    """
+
     def __init__(self, view: ClusterView) -> None:
         self._view = view
-        # For the key that ends a recent call, the nearest ancestor on each shard. A shard keeps
-        # only a parent that it has, and so its part of the chain's head.
+        # A shard evicts a chain from its tail, but can link a block only to a parent that it has
+        # itself. So for the last key of each recent call we remember the chain's latest block on
+        # each shard, and a put that continues the chain names that block as the parent.
         self._ancestors: dict[bytes, dict[ShardClient, bytes]] = {}
 
     def look_up(self, keys: bytes, deadline: Deadline) -> int:
@@ -60,7 +68,10 @@ class ScatterGather:
         return present
 
     def locate(self, request: pb.Locate, deadline: Deadline) -> pb.Located:
-        """As one shard that had every key would answer. Only first owners are asked."""
+        """Returns which blocks are stored, and how many leading ones each replica holds.
+
+        Each key's first owner is asked, and the answers are joined as if one shard had every key.
+        """
         shards, listed = self._view.live_shards(deadline), np.frombuffer(request.keys, KEY)
         owners = shards.rendezvous.rank(request.keys, 1)[:, 0]
         positions_by_shard = {
@@ -162,10 +173,11 @@ class ScatterGather:
     def _find(
         self, shards: LiveShards, keys: np.ndarray, deadline: Deadline, counted: bool
     ) -> Numbers:
-        """For each key, the first shard in rank that has it.
+        """Returns the index of the best-ranked shard that has each key, or _NOT_FOUND.
 
-        Past its owners comes the shard that stands in for one. Any other that has it is still
-        handing off.
+        A key's owners are asked, and so is the next shard in rank, which takes the puts while an
+        owner is down. Shards that are handing off are asked about every key. If `counted`, each
+        key's first owner adds it to the lookup metrics.
         """
         ranks = shards.rendezvous.rank(keys.tobytes(), shards.rendezvous.copies + 1)
         asked: dict[int, tuple[Numbers, Numbers]] = {}

@@ -14,7 +14,7 @@ MAX_NAME_BYTES = 256
 
 
 class Profile(NamedTuple):
-    """What a replica says of itself. A speed is 0 until it has measured that."""
+    """What a replica reports about itself. A speed is 0 until the replica has measured it."""
 
     name: str
     space: Namespace | None
@@ -33,7 +33,11 @@ class Profile(NamedTuple):
 
 
 class Score(NamedTuple):
-    """As ReplicaScore in shard.proto."""
+    """How much of a prompt one replica holds, would load and would compute, and how long that
+    takes.
+
+    `ReplicaScore` in shard.proto describes each field.
+    """
 
     replica: str
     known: bool
@@ -44,6 +48,8 @@ class Score(NamedTuple):
 
 
 class Prompt(NamedTuple):
+    """The inputs from which `score` derives a prompt's keys in each replica's namespace."""
+
     token_ids: Any
     salt: str | None
     adapter: str | None
@@ -61,7 +67,7 @@ def describe(name: str, space: Namespace | None, parts: Sequence[str]) -> pb.Pro
 
 
 def score(locate: Locator, prompt: Prompt, names: Sequence[str]) -> list[Score]:
-    """For each name, or with none for each live replica."""
+    """Returns a score for each named replica, or for every live one if `names` is empty."""
     _check_names(names)
     tokens = len(prompt.token_ids)
     scores = {name: Score(name, False, 0, 0, tokens, 0.0) for name in names}
@@ -96,9 +102,9 @@ def _estimate(message: pb.Profile, tokens: int, local_end: int, stored_end: int)
     return Score(message.name, True, local_end, tier_tokens, rest, queue_s + own_s)
 
 
-def _seconds(message: float) -> float:
-    """A time that cannot be counts as not measured."""
-    return message if 0 <= message < math.inf else 0.0
+def _seconds(reported_s: float) -> float:
+    """Treats a negative or non-finite time as not measured."""
+    return reported_s if 0 <= reported_s < math.inf else 0.0
 
 
 def _check_names(names: Sequence[str]) -> None:

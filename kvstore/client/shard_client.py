@@ -1,8 +1,4 @@
-"""Keeps a client connected to one shard, behind a breaker.
-
-While the breaker is open, calls miss at once. Only the link's own thread signs in and probes,
-so that no caller waits for a shard that is known to be in trouble.
-"""
+"""Keeps a client connected to one shard, behind a circuit breaker."""
 
 import logging
 import random
@@ -22,12 +18,15 @@ from kvstore.wire.packed import split_keys
 MAX_CALLS_AT_ONCE = 64
 HEARTBEAT_S = 1.0
 RETRY_S = 0.1
-HEARTBEATS_PER_S = 16  # of one client
+# One client sends at most this many heartbeats a second, to all shards together.
+HEARTBEATS_PER_S = 16
 
 _log = logging.getLogger("kvstore.client")
 
 
 class TopologyWatcher(Protocol):
+    """What a `ShardClient` tells of changes in the cluster. `ClusterView` implements it."""
+
     topology: pb.Topology
 
     def update_topology(self, topology: pb.Topology, from_seed: bool) -> None: ...
@@ -36,7 +35,15 @@ class TopologyWatcher(Protocol):
 
 
 class ShardClient:
-    """A seed that turns out to be in a cluster only serves to find that, now and if it is lost."""
+    """Runs exchanges with one shard, for a client's calls or for another shard's hand-off.
+
+    A failed exchange opens the breaker, and calls then miss at once. A monitor thread signs in,
+    sends heartbeats and closes the breaker again, so no caller waits for a shard that is known to
+    be in trouble. The lock guards the start of that thread and the opening of the breaker.
+
+    A `seed` that turns out to be in a cluster carries no calls. It is used only to find the
+    members, at first and whenever none of them answers.
+    """
 
     def __init__(
         self,
@@ -50,7 +57,7 @@ class ShardClient:
         self.address = address
         self.timeout_s = timeout_s
         self.errors = ErrorReporter(address)
-        # How many shards have each of this one's hot blocks.
+        # For each hot block that this shard owns, the number of shards that have a copy.
         self.hot_copies: dict[bytes, int] = {}
         self._wanted_transport = transport
         self._credentials = credentials
@@ -65,7 +72,7 @@ class ShardClient:
         return pool.end.name if pool and not self._breaker_open else None
 
     def call(self, exchange: Exchange[int], deadline: Deadline) -> int:
-        """The exchange's count, or 0 on any trouble."""
+        """Returns the count that the exchange returns, or 0 if the shard or the network failed."""
         short_deadline = deadline.ends_at - time.monotonic() < self.timeout_s / 2
         try:
             if not self._first_attempt_over.is_set():
@@ -83,7 +90,7 @@ class ShardClient:
             finally:
                 self._call_permits.release()
         except OSError as error:
-            # A caller's short deadline says little about the shard: let the probe judge.
+            # Missing a short deadline says little about the shard, so a heartbeat decides.
             if isinstance(error, TimeoutError) and short_deadline:
                 self.errors.report("deadline", error)
             else:
@@ -124,7 +131,7 @@ class ShardClient:
         self._first_attempt_over = threading.Event()
         self._wake = threading.Event()
         self._monitor = threading.Thread(
-            target=self._monitor_loop, name="kvstore-link", daemon=True
+            target=self._monitor_loop, name="kvstore-monitor", daemon=True
         )
 
     def _monitor_loop(self) -> None:
@@ -145,7 +152,7 @@ class ShardClient:
         self._drop_pool()
 
     def _heartbeat_pause_s(self) -> float:
-        """Any shard can tell the news, so a large cluster's are asked less often, out of step."""
+        """Spaces out and staggers heartbeats in a large cluster, where any shard has the news."""
         shards = len(self._watcher.topology.members) if self._watcher else 1
         if shards <= HEARTBEATS_PER_S:
             return HEARTBEAT_S

@@ -1,1 +1,1 @@
-"""One shard: its bookkeeping and its two ports."""
+"""The server that `kvstore serve` runs: its ports, its tenants and its part in a cluster."""

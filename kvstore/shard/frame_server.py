@@ -25,6 +25,11 @@ _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class FrameServer:
+    """Accepts frame connections for `Shard`, and runs a `Session` on a thread for each.
+
+    The lock guards the table of open sessions and the count of refused connections.
+    """
+
     def __init__(self, ends: list[Port], new_session: Callable[[Channel, Port], Session]) -> None:
         self._ends = ends
         self._new_session = new_session
@@ -35,7 +40,7 @@ class FrameServer:
         self.refused_connections = 0
 
     def connections(self) -> Counter[str]:
-        """By transport."""
+        """Returns the number of open connections of each transport."""
         with self._lock:
             return Counter(session.transport for session in self._sessions.values())
 

@@ -30,6 +30,12 @@ _OPTIONS = [
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
+    """The RPCs of shard.proto, which gRPC's worker threads call.
+
+    Each method checks the caller's token and passes the request on. The service keeps no state, and
+    so has no lock.
+    """
+
     def __init__(
         self,
         *,
@@ -42,7 +48,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         ports: pb.SignInReply,
         status: Callable[[str | None], pb.StatusReply],
     ) -> None:
-        """`status` is of one tenant, or of all."""
+        """`status` returns the status of the named tenant, or of all tenants for None."""
         self._tenants = tenants
         self._cluster = cluster
         self._purger = purger
@@ -135,6 +141,6 @@ def _same(given: str, secret: str) -> bool:
 
 
 def _is_local(peer: str) -> bool:
-    """Of a peer like ipv4:127.0.0.1:40000."""
+    """Returns whether a gRPC peer, written like ipv4:127.0.0.1:40000, is on this host."""
     host = unquote(peer).partition(":")[2].rpartition(":")[0]
     return ipaddress.ip_address(host.strip("[]")).is_loopback

@@ -15,7 +15,11 @@ _log = logging.getLogger("kvstore.shard")
 
 
 class ShardMetadata:
-    """A copy in each drive's folder, so that any of them can go. Without a disk it is empty."""
+    """A small file with the shard's id and its purges, which `Shard` reads when it starts.
+
+    Each drive has a copy, so that any of them can be lost. A shard without a disk saves nothing.
+    Once the shard serves, only `PurgeLog` calls `save`, under its own lock.
+    """
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self._paths = [folder / METADATA_FILE for folder in folders]

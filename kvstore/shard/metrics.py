@@ -13,7 +13,7 @@ from kvstore.wire import shard_pb2 as pb
 _OPERATIONS = ("lookup", "get", "put")
 _BUCKETS_S = [digit * 10.0**power for power in range(-5, 1) for digit in (1, 2.5, 5)]
 
-# By field of PoolStatus, which also names the metric.
+# Each key is a field of the status message, and the end of the metric's name.
 _GAUGES = {
     "capacity_bytes": "Size of the arena.",
     "free_bytes": "Arena that holds nothing.",
@@ -87,6 +87,11 @@ _CLUSTER_COUNTERS = {
 
 
 class Metrics(Collector):
+    """A shard's Prometheus collector. Each scrape turns a fresh status into metrics.
+
+    Sessions record their latencies in its histograms, which do their own locking.
+    """
+
     def __init__(self, status: Callable[[], pb.StatusReply]) -> None:
         self._status = status
         self.registry = CollectorRegistry()
@@ -136,7 +141,7 @@ def _families(
     labels: list[str],
     statuses: Mapping[Any, Message],
 ) -> Iterator[Metric]:
-    """`statuses` are by their labels' values."""
+    """Yields a metric for each field. The keys of `statuses` are the values of `labels`."""
     for kind, fields in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
         for field, meaning in fields.items() if statuses else ():
             family = kind(f"{prefix}_{field}", meaning, labels=labels)

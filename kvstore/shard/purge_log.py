@@ -1,4 +1,4 @@
-"""The purges that a shard knows of. They never expire, as any shard may be away for long."""
+"""The purges that a shard knows of. They never expire, because a shard may be away for long."""
 
 import re
 import threading
@@ -11,12 +11,12 @@ MAX_PURGES = 10_000
 # Shards know Redis's time only to within a round trip.
 _MARGIN_MS = 100
 _NAME = re.compile(r"[0-9]{1,7}:[\w*-]{0,63}", re.ASCII)
-# A label must hold the times that follow.
+# A later purge would leave no room in a label for the times of the blocks stored after it.
 _LATEST_MS = (1 << 64 - MODEL_BITS) - (1 << 32)
 
 
 def well_formed(until_ms: Mapping[str, object]) -> dict[str, int]:
-    """Of the purges that Redis or a file has, those that a shard could have made."""
+    """Returns the purges from Redis or a file that a shard could have made, and skips the rest."""
     return {
         name: int(ms)
         for name, ms in until_ms.items()
@@ -25,7 +25,12 @@ def well_formed(until_ms: Mapping[str, object]) -> dict[str, int]:
 
 
 class PurgeLog:
-    """By `MODEL:TENANT`, the time up to which blocks are gone. A later time replaces an earlier."""
+    """Records each purge, applies it to the tenants' `Retention`, and saves it to disk.
+
+    `until_ms` maps `MODEL:TENANT` to the time up to which those blocks are purged. `Purger` begins
+    purges, and `Membership` passes on the ones that it finds in Redis. The lock lets one of them
+    update and save the log at a time.
+    """
 
     def __init__(
         self,
@@ -43,7 +48,7 @@ class PurgeLog:
         self._save = save
 
     def begin(self, tenant: str, model: int) -> set[str]:
-        """Returns the tenants that must now sweep."""
+        """Records a purge of all blocks so far. Returns the tenants that must now be swept."""
         name = f"{model}:{tenant}"
         if len(self.until_ms) >= MAX_PURGES and name not in self.until_ms and model != ANY_MODEL:
             raise ValueError(f"{MAX_PURGES} different purges are on record: purge a whole tenant")
@@ -52,7 +57,7 @@ class PurgeLog:
         return self.learn({name: now_ms + _MARGIN_MS})
 
     def learn(self, until_ms: Mapping[str, int]) -> set[str]:
-        """Returns the tenants that must now sweep."""
+        """Merges purges into the log. Returns the tenants that must now be swept."""
         with self._lock:
             news = {name: ms for name, ms in until_ms.items() if ms > self.until_ms.get(name, 0)}
             affected = set()

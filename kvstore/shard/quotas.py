@@ -1,4 +1,4 @@
-"""The file of --tenants."""
+"""Reads and checks the file that --tenants names."""
 
 import re
 import tomllib
@@ -18,7 +18,10 @@ _SETTINGS = ("token", "memory", "disk", "ttl", "regions")
 
 @dataclass(frozen=True)
 class Quota:
-    """A size is per shard, and None for an equal share of what the other tenants leave."""
+    """One tenant's entry in the --tenants file.
+
+    Sizes are for each shard. Tenants whose size is None split what the others leave equally.
+    """
 
     name: str
     token: str = field(default="", repr=False)
@@ -32,7 +35,7 @@ class Quota:
 
 
 def read_quotas(path: Path) -> list[Quota]:
-    """No message quotes a token."""
+    """Raises ValueError for a bad file, with a message that never quotes a token."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_FILE_BYTES + 1)
@@ -58,7 +61,7 @@ def read_quotas(path: Path) -> list[Quota]:
 
 
 def divide_capacity(quotas: list[Quota], memory_bytes: int, disk_bytes: int) -> list[Quota]:
-    """With every size filled in. A shard without a disk gives none."""
+    """Returns the quotas with every size filled in. Without a disk, every disk size is 0."""
     memory = _divide([quota.memory_bytes for quota in quotas], memory_bytes, "--memory")
     disk = _divide([each.disk_bytes if disk_bytes else 0 for each in quotas], disk_bytes, "--disk")
     return [

@@ -41,12 +41,16 @@ from kvstore.wire.shard_pb2_grpc import add_ShardServicer_to_server
 Status = TypeVar("Status", pb.PoolStatus, pb.TierStatus)
 
 _STOP_GRACE_S = 0.5
-# Of --grace. The rest is for the lower tiers.
+# The hand-off gets this fraction of --grace, and writing to the lower tiers gets the rest.
 _HAND_OFF_FRACTION = 0.6
 
 
 class Shard:
-    """Serves from the moment that it is made. A port of 0 is any free one."""
+    """One running shard, which `kvstore serve` makes. It serves as soon as it is constructed.
+
+    The class only builds the parts, connects them, sums their status and stops them in order. It
+    has no lock. A port of 0 in the settings means any free port.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._started_at = time.monotonic()
@@ -94,7 +98,7 @@ class Shard:
             self._cluster.join()
 
     def status(self, tenant: str | None = None) -> pb.StatusReply:
-        """Of one tenant, or of all."""
+        """Returns the status as one tenant may see it, or with None as the admin may."""
         tenants = [
             pb.TenantStatus(
                 name=each.quota.name,
@@ -127,7 +131,10 @@ class Shard:
         return reply
 
     def stop(self) -> None:
-        """Hands off while it still serves, then writes memory down. A stuck drive makes it wait."""
+        """Hands blocks off while it still serves, and then writes memory to the lower tiers.
+
+        A stuck drive makes this wait.
+        """
         if self._cluster:
             self._cluster.leave(self._settings.grace_s * _HAND_OFF_FRACTION)
         for tenant in self._tenants:
@@ -218,6 +225,7 @@ def _quotas(settings: Settings) -> list[Quota]:
 
 
 def _total(parts: Sequence[Status]) -> Status:
+    """Sums the statuses' counts. A flag is set in the total only if it is set in every part."""
     total = type(parts[0])()
     for part in parts:
         total.MergeFrom(part)
@@ -237,12 +245,12 @@ def _server_context(settings: Settings) -> ssl.SSLContext | None:
 
 
 def _advertised(settings: Settings, bound: Address) -> Address:
-    """The address that the others are told. A name stays one, as a certificate may be for it."""
+    """Returns the address that others should dial. A name is kept, since TLS may check it."""
     if given := settings.advertise:
         return Address(given.host, given.port or bound.port)
     if not ipaddress.ip_address(bound.host).is_unspecified:
         return Address(settings.listen.host, bound.port)
-    # Ours on the way to Redis, which all the others reach too. Nothing is sent.
+    # Use the address of our route to Redis, which the others reach too. Nothing is sent.
     with suppress(OSError):
         redis_host = urlsplit(settings.redis or "").hostname
         family, _, _, _, redis_at = socket.getaddrinfo(redis_host, 1, type=socket.SOCK_DGRAM)[0]

@@ -25,6 +25,13 @@ STALL_S = 10.0
 
 
 class Session:
+    """The shard's side of one frame connection. `FrameServer` runs it on a thread of its own.
+
+    The first frame names the tenant. After that the session takes one exchange at a time: it checks
+    the request, calls the tenant's `TieredStore`, and lets the transport move the payload. Only its
+    own thread uses a session, so it has no lock. shard.proto gives the order of the frames.
+    """
+
     def __init__(
         self,
         channel: Channel,
@@ -79,6 +86,9 @@ class Session:
                 self._timers[operation].observe(time.perf_counter() - started)
 
     def close(self) -> None:
+        """Aborts a put that was not committed, once the client can no longer write to its
+        memory.
+        """
         if self._reservation:
             self._end.cut_off(self._channel)
             self._memory.abort(self._reservation)
@@ -135,7 +145,7 @@ class Session:
         return "get"
 
     def _deliver(self, read: LeasedRead) -> bool:
-        """Whether the read may go on."""
+        """Lets the client copy one leased window, and returns whether the read may go on."""
         delivered = False
         try:
             leased = pb.Leased(
@@ -190,12 +200,13 @@ class Session:
         return "put"
 
     def _labels(self, request: pb.Reserve, key_count: int) -> Labels:
+        """Returns new labels for a client's blocks. Blocks from another shard keep their own."""
         new = np.full(key_count, self._store.retention.label(request.model), np.uint64)
         if request.kind in (pb.NEW, pb.REPORTED):
             return new
         if len(request.labels) != new.nbytes:
             raise ProtocolError(f"{len(request.labels)} bytes of labels came with {key_count} keys")
-        # No block may pass for younger than it is.
+        # A time in the future is cut back to now, or the block would outlive a purge.
         given = np.frombuffer(request.labels, "<u8")
         labels: Labels = np.minimum(given, new - models_of(new) + models_of(given))
         return labels

@@ -12,7 +12,10 @@ from kvstore.wire.tls import Tls
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """By flag. `kvstore serve --help` has their meanings and defaults."""
+    """The options of `kvstore serve`, whose --help gives their meanings and defaults.
+
+    Construction raises ValueError for an option that lacks another one that it needs.
+    """
 
     memory_bytes: int
     listen: Address

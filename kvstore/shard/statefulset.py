@@ -17,6 +17,11 @@ _MAX_REPLY_BYTES = 1 << 16
 
 
 class Pod(NamedTuple):
+    """This shard's pod in a Kubernetes StatefulSet, from --pod.
+
+    `ClusterAgent` asks it on a stop.
+    """
+
     statefulset: str
     ordinal: int
 
@@ -30,7 +35,10 @@ class Pod(NamedTuple):
         return f"{self.statefulset}-{self.ordinal}"
 
     def is_wanted(self) -> bool:
-        """Asks the API server, as anything mounted lags behind it. Fails with `OSError`."""
+        """Returns whether the StatefulSet's scale still includes this pod, or raises OSError.
+
+        It asks the API server, because a mounted file would lag behind a scale-down.
+        """
         if not (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
             raise OSError("KUBERNETES_SERVICE_HOST is not set")
         trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

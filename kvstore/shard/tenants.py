@@ -26,17 +26,22 @@ from kvstore.store.tiered_store import TieredStore
 from kvstore.transport.contract import Arena
 from kvstore.transport.mapping import ArenaMapping
 
-# An expired block is served for at most this share of its time to live more, within bounds.
+# An expired block is served until the next sweep: for at most a twentieth of its time to live,
+# within these bounds.
 _SWEEPS_PER_TTL = 20
 _SWEEP_BOUNDS_S = (0.1, 60.0)
 _FOLDER_PREFIX = "tenant-"
-# Of a drive, for what lies beside the tenants' folders.
+# This much of each drive is kept for the files beside the tenants' folders.
 _SHARED_BYTES = 64 << 10
 _log = logging.getLogger("kvstore.shard")
 
 
 @dataclass(frozen=True)
 class Tenant:
+    """One tenant on this shard: its quota, arena and store, and the ticket that admits its
+    clients.
+    """
+
     quota: Quota
     mapping: ArenaMapping
     arena: Arena
@@ -45,11 +50,16 @@ class Tenant:
 
     @property
     def weight(self) -> int:
+        """The tenant's capacity here, in proportion to which this shard is assigned its keys."""
         return (self.quota.memory_bytes or 0) + (self.quota.disk_bytes or 0)
 
 
 class TenantRegistry:
-    """Those that this shard's region may hold. Without --tenants there is one, named ""."""
+    """Opens the tenants that this shard's region may hold, and finds them by name or ticket.
+
+    Without --tenants there is one tenant, whose name is empty. Sessions, the gRPC service and the
+    cluster agent all use the registry. It never changes after the start, and so has no lock.
+    """
 
     def __init__(
         self, settings: Settings, quotas: list[Quota], retentions: dict[str, Retention]
@@ -115,7 +125,7 @@ class TenantRegistry:
         return Tenant(quota, mapping, Arena(descriptor, mapping.view), store)
 
     def _warn_of_leftovers(self) -> None:
-        """They are not ours to delete: a tenant may be missing from the file by mistake."""
+        """Warns of data that no tenant uses. It stays, as the tenant may be missing by mistake."""
         for folder, _ in self._settings.disks:
             idle = [
                 path.name

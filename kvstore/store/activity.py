@@ -8,6 +8,8 @@ _MAX_BYTES = 16 << 20
 
 
 class KeyLog:
+    """A bounded list of keys that sessions add to and the hand-off takes. The lock guards it."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._keys = bytearray()
@@ -18,13 +20,18 @@ class KeyLog:
                 self._keys += keys
 
     def take(self) -> tuple[bytes, bool]:
-        """The keys since the last call, and whether those are all."""
+        """Returns the keys added since the last call, and False if some may have been left out."""
         with self._lock:
             keys, self._keys = self._keys, bytearray()
         return bytes(keys), len(keys) <= _MAX_BYTES
 
 
 class ActivityLog:
+    """The blocks that clients stored and read. `TieredStore` keeps one only in a cluster.
+
+    The hand-off uses it to find misplaced blocks, to refresh copies and to spread hot blocks.
+    """
+
     def __init__(self) -> None:
         self.stored, self.read = KeyLog(), KeyLog()
         self.hot_blocks = HotBlockTracker()

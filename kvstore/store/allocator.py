@@ -8,15 +8,16 @@ import numpy as np
 from kvstore.base.arrays import Extents, Numbers
 from kvstore.store.free_space import FreeSpace
 
-# A cache line, so that two writers never share one.
+# Blocks are aligned to a cache line, so that two writers never touch the same line.
 ALIGNMENT_BYTES = 64
 
-# A block that fits no hole is stored in pieces, so that a large block evicts its own size of small
-# ones and not all that lie in its way. A hole serves only if it is a sixteenth of the block or
-# 64 KiB, so a fragmented arena cannot decay into slivers that are slow to move.
+# A block that fits no hole is stored in pieces, so that a large block evicts only its own size in
+# small blocks. A hole is used for a piece only if it has a sixteenth of the block or 64 KiB, so
+# that blocks do not end up in slivers that are slow to move.
 _PIECES_PER_BLOCK = 16
 _AMPLE_PIECE_BYTES = 64 << 10
-# But slivers between blocks that stay would lie idle for good, so past this share a page will do.
+# Smaller holes could then stay empty for ever. So once more than this fraction of the arena is
+# free, a hole of one page is used too.
 _IDLE_FRACTION = 1 / 12
 _PAGE_BYTES = 4096
 _IN_PIECES = -1
@@ -29,6 +30,11 @@ def aligned(size_bytes: Size) -> Size:
 
 
 class ArenaAllocator:
+    """Assigns each of the memory tier's slots its place in the arena.
+
+    It has no lock, because `MemoryTier` calls it under its own.
+    """
+
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes & -ALIGNMENT_BYTES
         self.used_bytes = 0
@@ -61,7 +67,7 @@ class ArenaAllocator:
         return len(allocated)
 
     def extents(self, slots: Numbers) -> Extents:
-        """The payload of the slots in order."""
+        """Returns where the slots' payload lies, in order."""
         return _merged(*self._pieces(slots))
 
     def free(self, slots: Numbers) -> None:
@@ -93,7 +99,7 @@ class ArenaAllocator:
 
 
 def _merged(offsets: Numbers, lengths: Numbers) -> Extents:
-    """One extent for each run of neighbours."""
+    """Merges each run of adjacent pieces into one extent."""
     ends = offsets + lengths
     breaks = np.ones(len(offsets) + 1, np.bool_)
     np.not_equal(offsets[1:], ends[:-1], out=breaks[1:-1])

@@ -7,12 +7,12 @@ from pathlib import Path
 from kvstore.base.units import format_size
 
 MIN_ARENA_BYTES = 4096
-# The interpreter, gRPC and the index of a few hundred thousand blocks.
+# This allows for the interpreter, gRPC and the index of a few hundred thousand blocks.
 SHARD_OVERHEAD_BYTES = 128 << 20
 
 
 def check_fits(capacity_bytes: int) -> None:
-    """Pages come later, so a size that would not fit is refused now."""
+    """Refuses an arena over the memory limit now, since its pages are only allocated later."""
     if capacity_bytes < MIN_ARENA_BYTES:
         raise ValueError(
             f"an arena of {capacity_bytes} bytes is under the minimum of {MIN_ARENA_BYTES}: "
@@ -28,7 +28,7 @@ def check_fits(capacity_bytes: int) -> None:
 
 
 def create_arena(capacity_bytes: int) -> int:
-    """Returns its descriptor."""
+    """Creates an arena as an anonymous memory file, and returns its descriptor."""
     check_fits(capacity_bytes)
     descriptor = os.memfd_create("kvstore-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.ftruncate(descriptor, capacity_bytes)

@@ -1,4 +1,4 @@
-"""Copies of blocks from wherever a shard has them. Making one is no use of the block."""
+"""Copies blocks out of whichever tier has them, without counting that as a use."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -15,7 +15,10 @@ _LEASE_S = 10.0
 def copy_blocks(
     memory: MemoryTier, arena: memoryview, tiers: Sequence[LowerTier], headers: Headers
 ) -> tuple[Headers, list[Views]]:
-    """Those that are in memory or in one of `tiers`, with their sizes and labels filled in."""
+    """Returns headers and copies of those blocks that are in memory or in one of `tiers`.
+
+    The headers have their sizes and labels filled in.
+    """
     headers = headers.copy()
     sizes = headers["size"]
     read = memory.lease_for_copy(headers, _LEASE_S)

@@ -15,7 +15,7 @@ _NEVER = -(1 << 62)
 
 @dataclass(frozen=True)
 class RecordRun:
-    """Blocks that one read fetches."""
+    """Neighbouring records of one segment, which a tier fetches with a single read."""
 
     segment: Segment
     headers: Headers
@@ -23,7 +23,12 @@ class RecordRun:
 
 
 class Catalogue:
-    """Safe between threads. Slot 0 and segment 0 stand for a block that is not here."""
+    """The index of one lower tier: the segment and the header of each of its blocks.
+
+    The tier adds and drops segments. `TieredStore` and the prefetcher look blocks up here, and so
+    never wait for I/O to learn what is stored. The lock guards the whole index. Slot 0 and segment
+    number 0 stand for a block that is not in the tier.
+    """
 
     def __init__(self, retention: Retention) -> None:
         self._retention = retention
@@ -38,18 +43,18 @@ class Catalogue:
         self._begun_at_by_segment: Numbers = np.zeros(1, np.int64)
 
     def sizes(self, keys: bytes) -> Numbers:
-        """0 for a block that is not here."""
+        """Returns each block's size, or 0 if the tier lacks it."""
         with self._lock:
             return self._header_by_slot["size"][self._index.find(keys)].astype(np.int64)
 
     def written_before(self, keys: bytes, time_us: int) -> Flags:
-        """True also for a block that is not here."""
+        """Returns which blocks are missing, or are in a segment that was begun by `time_us`."""
         with self._lock:
             numbers = self._segment_by_slot[self._index.find(keys)]
             return self._begun_at_by_segment[numbers] <= time_us
 
     def locate(self, keys: bytes, max_bytes: int) -> RecordRun | None:
-        """The first block, and as many of the next as follow it in its segment and fit."""
+        """Returns a run of the first block and those that follow it in its segment, or None."""
         with self._lock:
             slots = self._index.find(keys)
             if not (number := int(self._segment_by_slot[slots[0]])):
@@ -62,12 +67,12 @@ class Catalogue:
             return RecordRun(self._segments[number], headers[:count], used_at)
 
     def use(self, keys: bytes, now: int) -> None:
-        """A client read these blocks, from whichever tier."""
+        """Notes that a client read these blocks, from any tier. `now` is the prefetcher's clock."""
         with self._lock:
             self._used_at_by_slot[self._index.find(keys)] = now
 
     def announce(self, segment: Segment, headers: Headers) -> None:
-        """Their bytes may be in the segment from now on, whatever becomes of the write."""
+        """Notes that records are about to be written, so a purge erases them even if that fails."""
         labels = np.sort(headers["label"])
         models, firsts = np.unique(models_of(labels), return_index=True)
         with self._lock:
@@ -78,6 +83,7 @@ class Catalogue:
             segment.condemned |= self._holds_purged(segment)
 
     def add(self, segment: Segment, headers: Headers, replace: bool = True) -> None:
+        """Makes written records visible. Unless `replace`, a block keeps the record it has."""
         with self._lock:
             if segment.dropped:
                 return
@@ -113,13 +119,16 @@ class Catalogue:
             return count
 
     def forget(self, keys: bytes) -> tuple[int, list[Segment]]:
-        """How many blocks went, and the segments that this dooms."""
+        """Forgets blocks. Returns how many, and the segments that are now condemned as empty."""
         with self._lock:
             slots = self._index.find(keys)
             return self._clear(np.unique(slots[self._segment_by_slot[slots] != 0]))
 
     def sweep(self, purged: bool) -> tuple[int, list[Segment]]:
-        """Forgets what is purged or has expired. Returns the same as `forget`."""
+        """Forgets purged and expired blocks. Returns how many, and the newly condemned segments.
+
+        After a purge, that includes every segment that still has the bytes of a purged block.
+        """
         with self._lock:
             slots = self._segment_by_slot.nonzero()[0]
             dead = self._retention.is_dead(self._header_by_slot["label"][slots])

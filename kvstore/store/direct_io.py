@@ -16,6 +16,8 @@ _MAX_BYTES_PER_CALL = (1 << 31) - PAGE_BYTES
 
 
 class _BounceBuffer(threading.local):
+    """Each thread's page-aligned buffer, for I/O on memory that is not aligned itself."""
+
     def __init__(self) -> None:
         self.buffer = v.page_buffer(_BOUNCE_BYTES + PAGE_BYTES)
 
@@ -24,7 +26,11 @@ _bounce = _BounceBuffer()
 
 
 class DirectFile:
-    """Whole pages move straight between the drive and the caller's memory. Others are copied."""
+    """A file of a lower tier, opened with O_DIRECT if its filesystem allows that.
+
+    Whole pages move straight between the drive and the caller's memory, and anything else goes
+    through a bounce buffer. Every call names its offset, so threads need no lock to use one file.
+    """
 
     def __init__(self, path: Path, flags: int = os.O_RDONLY, mode: int = 0o600) -> None:
         self.direct = True
@@ -70,12 +76,14 @@ class DirectFile:
             offset += len(pages)
 
     def allocate(self, size_bytes: int) -> None:
-        """Writes into allocated space run side by side, and cannot find the drive full."""
+        """Reserves the file's space, so that writes run in parallel and cannot find the
+        drive full.
+        """
         os.ftruncate(self._descriptor, size_bytes)
         try:
             os.posix_fallocate(self._descriptor, 0, size_bytes)
         except OSError as error:
-            # EBADF is glibc's slow stand-in, which cannot read a file opened for writing.
+            # EBADF comes from glibc's emulation of fallocate, which cannot read a write-only file.
             if error.errno not in (errno.EBADF, errno.EINVAL, errno.EOPNOTSUPP):
                 raise
 

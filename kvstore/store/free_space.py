@@ -4,7 +4,10 @@ from sortedcontainers import SortedList
 
 
 class FreeSpace:
-    """Holes that touch are always merged."""
+    """The free ranges of an arena, for `ArenaAllocator`. Holes that touch are always merged.
+
+    It has no lock, because it is only used under the memory tier's.
+    """
 
     def __init__(self, capacity_bytes: int) -> None:
         self.free_bytes = 0

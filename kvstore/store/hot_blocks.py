@@ -5,8 +5,9 @@ import threading
 
 from kvstore.wire.packed import split_keys
 
-# A block is hot if it alone would be this share of one shard's reads. It then gets copies until
-# it is half of that on each. So a shard holds about sixteen such copies, in a cluster of any size.
+# A block is hot if it alone would make up this fraction of one shard's reads. It then gets enough
+# copies to make up half of that fraction on each. So a shard holds about sixteen such copies, in a
+# cluster of any size.
 _HOT_FRACTION = 1 / 8
 _WINDOW_READS = 1024
 _SAMPLE_READS = 32
@@ -15,13 +16,21 @@ COOL_AFTER_S = 60.0
 
 
 class HotBlockTracker:
+    """Finds the blocks that take a large fraction of a shard's reads, so that they get copies.
+
+    Sessions call `note_read`, and the lock guards the counts that it keeps. Only the hand-off
+    thread calls `take_wanted` and `note_copied`.
+    """
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._reads = 0
-        self._since_by_key: dict[bytes, tuple[int, int]] = {}  # its reads, and all reads before
+        # For each key: its reads so far, and the total of all reads when its count began.
+        self._since_by_key: dict[bytes, tuple[int, int]] = {}
         self._wanted: dict[bytes, int] = {}
         self._copied_at: dict[bytes, float] = {}
-        # How many shards have each hot block. Replaced, never changed.
+        # How many shards have each hot block. Sessions read it, so it is replaced and never
+        # changed.
         self.copies: dict[bytes, int] = {}
 
     def note_read(self, keys: bytes) -> None:
@@ -44,7 +53,9 @@ class HotBlockTracker:
                 counts.clear()
 
     def take_wanted(self) -> dict[bytes, int]:
-        """How many shards should have each."""
+        """Returns the blocks found hot since the last call, with how many shards should
+        have each.
+        """
         with self._lock:
             wanted, self._wanted = self._wanted, {}
             return wanted

@@ -1,4 +1,4 @@
-"""What a pool hands out."""
+"""What the memory tier hands out: leases for reading, and reservations for writing."""
 
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -9,6 +9,8 @@ from kvstore.eviction.policy import Cause
 
 
 class SizeMismatchError(ValueError):
+    """A reader's buffer differs in size from the stored block. The session tells the client."""
+
     def __init__(self, position: int, stored_bytes: int) -> None:
         super().__init__(f"block {position} has {stored_bytes} bytes")
         self.position = position
@@ -22,7 +24,10 @@ def check_sizes(stored_sizes: Numbers, buffer_sizes: Numbers) -> None:
 
 
 class LeasePurpose(Flag):
-    """Why the shard itself holds a lease. Such a lease can give way, and a client's cannot."""
+    """Who holds a lease. The shard's own leases can be revoked to make room, but a client's cannot.
+
+    CLIENT is the empty flag, so as a set of revocable purposes it means none.
+    """
 
     CLIENT = 0
     PREFETCH = auto()
@@ -31,7 +36,7 @@ class LeasePurpose(Flag):
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """Keeps blocks from eviction until it is released or runs out."""
+    """Keeps blocks from eviction until it is released or expires. Only `MemoryTier` makes one."""
 
     slots: list[int]
     ends_at: float
@@ -40,30 +45,41 @@ class Lease:
 
 @dataclass(eq=False, slots=True)
 class LeasedRead:
+    """One window of a read: a lease on some blocks, and where their payload lies in the arena."""
+
     lease: Lease
     extents: Extents
     payload_bytes: int
-    # How many of the next blocks are stored too, the first of them below memory.
+    # How many more blocks of the read are stored, and will come in later windows.
     remaining_blocks: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class Reservation:
-    """Room for the missing blocks of a chain. It never runs out, though its lease may."""
+    """Room in the arena for the blocks of a put or a promotion, until they are published.
+
+    It never expires, because a stalled writer may still wake and write. Its `lease`, which pins the
+    chain's stored blocks meanwhile, does expire.
+    """
 
     keys: bytes
     parent: bytes
     lease: Lease
+    # Which of `keys` have room, and the slot of each.
     positions: Numbers
     slots: Numbers
     extents: Extents
     payload_bytes: int
-    left_out: Numbers  # positions
-    labels: Labels | None = None  # of the slots
+    # The positions of the missing blocks that found no room.
+    left_out: Numbers
+
+    # The caller sets the rest before it publishes the blocks. There is one label for each slot.
+    labels: Labels | None = None
     cause: Cause = Cause.PUT
     cost_per_byte: float = 0.0
+    # The blocks have yet to be written to a lower tier.
     unwritten: bool = False
     # The blocks are pieces of a checkpoint, and `parent` is the parent of each.
     checkpoint: bool = False
-    # No chain, but blocks from another shard with the most valuable first.
+    # The blocks are not a chain. They come from another shard, with the most valuable first.
     ranked: bool = False

@@ -14,13 +14,15 @@ from kvstore.wire import shard_pb2 as pb
 
 
 class WriteOutcome(Enum):
+    """How a tier's write ended. A tier counts the blocks that it gives up on in its metrics."""
+
     WRITTEN = auto()
-    GIVEN_UP = auto()  # and counted
+    GIVEN_UP = auto()
     TRY_AGAIN = auto()
 
 
 class TierCounters:
-    """By field of TierStatus."""
+    """One lower tier's counters, named after the fields of `TierStatus`. The lock guards them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -39,7 +41,11 @@ class TierCounters:
 
 
 class LowerTier(Protocol):
-    """Safe between threads. Only `read`, `write`, `sweep` and `close` do I/O, and none raises."""
+    """A tier below memory: the disk or the backing store.
+
+    `WriteBehind` writes to it and `Prefetcher` reads from it, each from several threads at once.
+    Only `read`, `write`, `sweep` and `close` do I/O, and no method raises.
+    """
 
     counts: TierCounters
     # How many reads and writes to have under way, and how much each should carry.
@@ -60,26 +66,30 @@ class LowerTier(Protocol):
     def writable(self) -> bool: ...
 
     def wants(self, keys: bytes) -> Flags:
-        """Which of the blocks it lacks, or is about to lose."""
+        """Returns which of the blocks the tier lacks, or is about to lose."""
 
     def expect(self, headers: Headers) -> None:
-        """These come next, parents first. Their writes may end in any order."""
+        """Announces the next blocks with parents first, since their writes may end in any order."""
 
     def write(
         self, headers: Headers, blocks: list[Views], intact: Callable[[], bool]
     ) -> WriteOutcome:
-        """Once `intact` says no, the memory of `blocks` may have been reused."""
+        """Writes blocks. If `intact` returns False, their memory may have been reused meanwhile."""
 
     def read(self, run: RecordRun, blocks: list[Views]) -> Flags:
-        """Which blocks came whole. After a failure, asking again leads to another outcome."""
+        """Fills `blocks`, and returns which of them passed their checksum.
+
+        The catalogue forgets the others, so that a reader does not try the same record for ever.
+        """
 
     def sweep(self, purged: bool) -> int:
-        """Hides what is purged or has expired, begins to erase it, and says how much."""
+        """Hides purged and expired blocks, begins to erase them, and returns how many."""
 
     @property
-    def erasing(self) -> bool: ...
+    def erasing(self) -> bool:
+        """Whether the tier still has bytes that a sweep must erase."""
 
     def status(self) -> pb.TierStatus: ...
 
     def close(self) -> None:
-        """When no write is under way any more."""
+        """Closes the tier. The caller first waits for its writes to end."""

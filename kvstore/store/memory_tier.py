@@ -22,10 +22,19 @@ from kvstore.wire.packed import leading
 
 
 class MemoryTier:
-    """Safe between threads. It hands out extents and never touches what is in them.
+    """The bookkeeping of one arena: which blocks it has, where they lie, and who is using them.
 
-    Every `lease` needs its `release`, every `reserve` its `commit` or `abort`, and every `stage`
-    its `land`. `sizes_below` gives the sizes of blocks in lower tiers, with 0 for the others.
+    It hands out extents, which are offsets and lengths, and never touches the bytes in them. It
+    knows nothing of the lower tiers. Its operations come in pairs, and the caller moves the bytes
+    in between:
+
+    - A reader calls `lease`, and then `release`.
+    - A writer calls `reserve`, and then `commit` or `abort`.
+    - The prefetcher calls `begin_promotion`, and then `finish_promotion`.
+    - A copy to a lower tier or another shard calls `lease_for_copy`, and then `end_lease`.
+
+    One lock guards the index, the allocator, the eviction policy, the leases and the counters. No
+    I/O is done and no other lock is taken while it is held.
     """
 
     def __init__(
@@ -38,7 +47,8 @@ class MemoryTier:
     ) -> None:
         self._retention = retention or Retention()
         self._label_by_slot: Labels = np.zeros(1, np.uint64)
-        # Fetched from below and not read since. Its first read does not make a block recent.
+        # A cold block was promoted as part of a scan and has not been read yet. Its first read does
+        # not count as a use, so a scan cannot push out the blocks that are used often.
         self._cold_by_slot: Flags = np.zeros(1, np.bool_)
         self._has_promoted = False
         self._policy = policy
@@ -85,7 +95,10 @@ class MemoryTier:
             return LeasedRead(lease, self._allocator.extents(slots), int(stored_sizes.sum()))
 
     def release(self, read: LeasedRead, delivered: bool = True) -> bool:
-        """Whether the lease still stood, so that what was copied under it is right."""
+        """Ends a read, and returns whether its lease was still valid.
+
+        If it was not, the memory may have been reused during the copy, and the read is a miss.
+        """
         with self._lock:
             lease_valid = self._end_lease(read.lease)
             if lease_valid and delivered:
@@ -103,17 +116,24 @@ class MemoryTier:
         lease_s: float,
         stored_below: Flags | None = None,
     ) -> Reservation:
+        """Makes room for as many of a chain's missing blocks as fit, evicting others if needed.
+
+        `parent` is the key before the first, or empty. Blocks that are `stored_below` do not count
+        as missing. The reserved blocks stay invisible until `commit`.
+        """
         with self._lock:
             self._expire_leases()
             found = self._index.find(keys)
             absent = found == 0 if stored_below is None else (found == 0) & ~stored_below
             missing = absent.nonzero()[0]
-            # A chain's tail must not push out its own head, in memory or on its way down.
+            # Pin the chain's stored blocks, so that its tail cannot evict its own head.
             kept = np.concatenate((self._index.find(parent), found))
             lease = self._start_lease(kept[kept != 0], lease_s)
-            revocable = LeasePurpose.PREFETCH | (
-                LeasePurpose.CLIENT if parent else LeasePurpose.WRITE_BEHIND
-            )
+            # A put that continues a chain must not take the memory of blocks that are being
+            # written to a lower tier, because they may be that chain's head.
+            revocable = LeasePurpose.PREFETCH
+            if not parent:
+                revocable |= LeasePurpose.WRITE_BEHIND
 
             # Evict nothing for blocks that would not fit even then.
             room_bytes = self._allocator.capacity_bytes - self._reserved_bytes
@@ -124,13 +144,15 @@ class MemoryTier:
             return self._start_reservation(keys, parent, lease, missing, slots)
 
     def commit(self, reservation: Reservation, resumable: bool = False) -> int:
-        """How many leading blocks of the chain are now stored.
+        """Publishes the written blocks, and returns how many leading ones are now in memory.
 
-        If it is resumable, the blocks that were left out will be offered again.
+        If another writer committed a key first, its copy stays. `resumable` says that the blocks
+        that were left out will be offered again, so that they are not counted as dropped.
         """
         with self._lock:
             self._end_reservation(reservation)
-            # Looked up afresh, as the lease may have run out; and first, so no block is its own.
+            # The parent is looked up again because the lease may have expired. That is done before
+            # publishing, so that no block can become its own parent.
             parent = self._index.find(reservation.parent) if reservation.parent else [0]
             won = self._publish(reservation, np.ones(len(reservation.slots), np.bool_))
             new = reservation.slots[won]
@@ -148,7 +170,8 @@ class MemoryTier:
                 reservation.checkpoint,
             )
             self._policy.admit(new.tolist(), (parents * (not reservation.ranked)).tolist(), arrival)
-            # While there is room, each such block can rank below those that came before it.
+            # Blocks from another shard come most valuable first. While there is room, pinning and
+            # unpinning them without a touch ranks them below the ones that came earlier.
             if reservation.ranked and self.free_bytes > 2 * reservation.payload_bytes:
                 self._end_lease(self._start_lease(new, 0))
             elif reservation.checkpoint:
@@ -163,7 +186,7 @@ class MemoryTier:
             return leading(chain)
 
     def abort(self, reservation: Reservation) -> None:
-        """Only once nothing can write to its extents any more."""
+        """Frees a reservation. The caller must make sure that nothing can still write to it."""
         with self._lock:
             self._end_reservation(reservation)
             self._free(reservation.slots)
@@ -179,12 +202,12 @@ class MemoryTier:
         return self.sizes(keys).astype(np.bool_)
 
     def sizes(self, keys: bytes) -> Numbers:
-        """0 for a block that is not in memory."""
+        """Returns each block's size, or 0 if it is not in memory."""
         with self._lock:
             return self._allocator.size_by_slot[self._index.find(keys)]
 
     def ranked(self) -> bytes:
-        """Every key in memory, the most valuable first."""
+        """Returns every key in memory, with the most valuable first."""
         with self._lock:
             slots, key_by_slot = self._policy.ranking(), self._index.key_by_slot.copy()
         return key_by_slot[np.fromiter(slots, np.int64)].tobytes()
@@ -195,15 +218,17 @@ class MemoryTier:
             self._policy.read(slots[slots != 0].tolist())
 
     def note_use(self, use: Use) -> Flags:
-        """Which of the blocks are worth memory. The same for `note_dropped`."""
+        """Tells the policy of a replica's prompt, and returns which blocks are worth memory."""
         with self._lock:
             return self._policy.use(use, self._index.find(use.keys)) | self._has_room()
 
     def note_held(self, keys: bytes) -> None:
+        """Tells the policy that a replica holds these blocks."""
         with self._lock:
             self._policy.hold(keys)
 
     def note_dropped(self, keys: bytes) -> Flags:
+        """Tells the policy that a replica drops blocks, and returns which are worth memory."""
         with self._lock:
             return self._policy.drop(keys) | self._has_room()
 
@@ -213,7 +238,7 @@ class MemoryTier:
             self._remove(np.unique(slots[slots != 0]))
 
     def sweep(self) -> int:
-        """Removes what is purged or has expired, and says how much."""
+        """Removes the blocks that are purged or have expired, and returns how many."""
         with self._lock:
             slots = self._index.published_slots()
             self._remove(dead := slots[self._retention.is_dead(self._label_by_slot[slots])])
@@ -222,7 +247,10 @@ class MemoryTier:
     def begin_promotion(
         self, keys: bytes, sizes: Numbers, revocable: LeasePurpose
     ) -> Reservation | None:
-        """Room for leading blocks that are to come from below."""
+        """Reserves room for leading blocks that a lower tier will fill. Returns None if none fits.
+
+        Leases whose purpose is in `revocable` may be ended to make that room.
+        """
         with self._lock:
             self._expire_leases()
             room_bytes = self._allocator.capacity_bytes - self._reserved_bytes
@@ -236,7 +264,7 @@ class MemoryTier:
     def finish_promotion(
         self, reservation: Reservation, intact: Flags, cold: Flags, lease_s: float
     ) -> Lease:
-        """Publishes the staged blocks that came whole, and keeps them for their reader."""
+        """Publishes the `intact` blocks, and returns a lease that keeps them for their reader."""
         with self._lock:
             self._end_reservation(reservation)
             won = self._publish(reservation, intact)
@@ -248,7 +276,11 @@ class MemoryTier:
             return self._start_lease(new, lease_s, LeasePurpose.PREFETCH)
 
     def lease_for_copy(self, headers: Headers, lease_s: float) -> LeasedRead:
-        """Those blocks that are in memory, to be copied. All get their label, and size or 0."""
+        """Leases those of the blocks that are in memory, without counting that as a use.
+
+        It fills in each header's label and size, with a size of 0 for a missing block. The lease
+        can be revoked, so the caller must check `is_valid` after it has copied.
+        """
         with self._lock:
             found = self._index.find(headers["key"].tobytes())
             slots = found[found != 0]
@@ -262,12 +294,14 @@ class MemoryTier:
             return lease in self._leases
 
     def end_lease(self, lease: Lease) -> None:
-        """For the leases of `land` and `borrow`."""
+        """Ends a lease from `finish_promotion` or `lease_for_copy`."""
         with self._lock:
             self._end_lease(lease)
 
     def detach(self, keys: bytes) -> None:
-        """These blocks are safe below, so their chains may leave memory in any order."""
+        """Notes that a lower tier has these blocks, so they may be evicted before their
+        children.
+        """
         with self._lock:
             slots = self._index.find(keys)
             self._policy.detach(slots[slots != 0].tolist())
@@ -311,12 +345,16 @@ class MemoryTier:
         return has_room(self.free_bytes, self.capacity_bytes)
 
     def _not_cold(self, slots: Numbers) -> list[int]:
+        """Returns the slots whose read counts as a use.
+
+        The cold ones count from their next read.
+        """
         warm: list[int] = slots[~self._cold_by_slot[slots]].tolist()
         self._cold_by_slot[slots] = False
         return warm
 
     def _publish(self, reservation: Reservation, intact: Flags) -> Flags:
-        """Which of its slots won their key. The others are freed."""
+        """Returns which reserved blocks became visible, and frees the others."""
         slots, labels, won = reservation.slots, reservation.labels, intact.copy()
         if labels is None:
             labels = np.full(len(slots), self._retention.label(ANY_MODEL), np.uint64)
@@ -332,7 +370,10 @@ class MemoryTier:
         return won
 
     def _remove(self, slots: Numbers) -> None:
-        """Whoever is reading them loses that read."""
+        """Removes blocks even if they are leased.
+
+        A read of them that is under way becomes a miss.
+        """
         if not len(slots):
             return
         gone = set(listed := slots.tolist())
@@ -389,7 +430,11 @@ class MemoryTier:
         self._end_lease(reservation.lease)
 
     def _allocate(self, keys: np.ndarray, sizes: Numbers, revocable: LeasePurpose) -> Numbers:
-        """Slots with room, for as many leading keys as eviction can make room for."""
+        """Returns slots with room for as many leading keys as eviction can make room for.
+
+        If evicting unleased blocks is not enough, it revokes the `revocable` leases and tries
+        again.
+        """
         slots = self._allocate_unleased(keys, sizes)
         if len(slots) == len(keys):
             return slots
@@ -404,7 +449,8 @@ class MemoryTier:
             self._end_lease(lease)
         more = self._allocate_unleased(keys[len(slots) :], sizes[len(slots) :])
         for lease, leased_keys in revoked.items():
-            if self._index.find(leased_keys).all():  # it lost nothing, so it stands again
+            # A lease that lost none of its blocks becomes valid again.
+            if self._index.find(leased_keys).all():
                 self._policy.pin(lease.slots)
                 self._leases.add(lease)
         return np.concatenate((slots, more))
@@ -429,7 +475,7 @@ class MemoryTier:
         while (
             allocated := allocated + self._allocator.allocate(slots[allocated:], size_bytes)
         ) < len(slots):
-            # What is free is in slivers. Growing steps keep the number of tries small.
+            # The free space is too fragmented. Evicting in growing steps keeps the tries few.
             if not (freed_bytes := self._evict(max(evicted_bytes // 8, 1))):
                 break
             evicted_bytes += freed_bytes

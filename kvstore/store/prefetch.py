@@ -1,7 +1,7 @@
-"""Fetches blocks from the lower tiers into memory, ahead of the gets and after the lookups.
+"""Promotes blocks from the lower tiers into memory, for the gets and lookups that want them.
 
-A fetched block waits for its reader under a lease, and is the first to go once it has been read.
-So a scan or a long prefix flows through a small share of the arena.
+A fetched block waits for its reader under a lease, and is the first to be evicted once it has been
+read. So a scan or a long prefix flows through a small fraction of the arena.
 """
 
 import threading
@@ -24,7 +24,7 @@ from kvstore.store.lower_tier import LowerTier
 from kvstore.store.memory_tier import MemoryTier
 from kvstore.wire.packed import some_keys, split_keys
 
-# Of the arena: what gets may have on its way or waiting, and as much again for lookups.
+# Gets may have an eighth of the arena in flight or waiting to be read, and so may lookups.
 _ARENA_PER_BUDGET = 8
 _MAX_AHEAD_BYTES_PER_GET = 256 << 20
 _MAX_PREFETCHES = 16
@@ -36,7 +36,10 @@ _ROOM_RETRY_S = 0.01
 
 @dataclass(eq=False)
 class _Cursor:
-    """One get or lookup. Blocks before `next` are in memory or on their way."""
+    """How far fetching has come for one get or lookup.
+
+    The blocks before `next` are in memory or on their way.
+    """
 
     keys: bytes
     next: int = 0
@@ -45,11 +48,14 @@ class _Cursor:
     fetches: int = 0
     ahead_bytes: int = 0
     ended: bool = False
-    missing_at: int = -1  # a block that no tier has
+    # The position of a block that no tier has, or -1.
+    missing_at: int = -1
 
 
 @dataclass(eq=False)
 class _Fetch:
+    """One read from a lower tier, from its launch until its blocks have been read or given up."""
+
     cursor: _Cursor
     tier: LowerTier
     run: RecordRun
@@ -60,9 +66,17 @@ class _Fetch:
 
 
 class Prefetcher:
+    """Reads blocks from the lower tiers into the arena, on several threads for each tier.
+
+    `TieredStore` calls `prefetch` after a lookup, and `fetch_for_get` during a read. The condition
+    `_changed` guards all cursors, fetches and byte counts. It is held while calling the memory tier
+    and the catalogues, but never during I/O.
+    """
+
     def __init__(self, memory: MemoryTier, arena: memoryview, tiers: Sequence[LowerTier]) -> None:
-        # The clock of a block's last use. If less than an arena has been fetched since then, the
-        # block would still be in memory under plain LRU, so it is no part of a scan.
+        # This also serves as the clock by which catalogues record a block's last use. If less than
+        # an arena has been fetched since that use, plain LRU would still have the block in memory,
+        # so it is not part of a scan.
         self.fetched_bytes = 0
         self._memory = memory
         self._arena = arena
@@ -85,6 +99,9 @@ class Prefetcher:
                 ).start()
 
     def prefetch(self, keys: bytes) -> None:
+        """Starts to fetch blocks that a lookup found below memory, since a get is likely to
+        follow.
+        """
         with self._changed:
             self._expire()
             self._prefetches.setdefault(keys[-KEY_BYTES:], _Cursor(keys))
@@ -94,7 +111,10 @@ class Prefetcher:
 
     @contextmanager
     def fetch_for_get(self, keys: bytes, first: int) -> Iterator[Callable[[int, float], bool]]:
-        """Yields a function that waits, until a time, for the block at a position to arrive."""
+        """Fetches the blocks from position `first` on, for as long as the context lasts.
+
+        Yields `wait_for(position, until)`, which returns whether that block reached memory in time.
+        """
         cursor = _Cursor(keys, next=first, awaited=first)
         try:
             with self._changed:
@@ -110,6 +130,7 @@ class Prefetcher:
                         self._release(self._held.pop(key))
 
     def note_read(self, keys: bytes) -> None:
+        """Releases the fetched blocks that a reader has now leased, which makes room for more."""
         with self._changed:
             if self._held and (read := self._held.keys() & split_keys(keys)):
                 for key in read:
@@ -150,6 +171,7 @@ class Prefetcher:
                 del self._prefetches[last_key]
 
     def _launch(self, cursor: _Cursor) -> bool:
+        """Starts the cursor's next fetch if the limits allow it, and returns whether it did."""
         for_get = cursor.awaited is not None
         # A prefetch keeps up with a get that passes it, or it would fetch the same blocks again.
         if (for_get and not self._may_fetch(cursor)) or not (keys := self._next_absent(cursor)):
@@ -167,7 +189,7 @@ class Prefetcher:
         if sizes[0] > self._memory.capacity_bytes:
             cursor.missing_at = cursor.next
             return False
-        # A tier that hangs keeps the room of its flights, and must leave some to the others.
+        # A tier that hangs keeps the memory reserved for its reads, so each tier's is limited.
         if (
             self._fetches_by_tier[tier] >= tier.readers
             or self._in_flight_bytes[tier] > len(self._arena) // 4

@@ -1,4 +1,4 @@
-"""What one tenant's replicas hold, by their own reports. One that falls silent holds nothing."""
+"""Tracks which blocks one tenant's replicas hold in their own caches, from their reports."""
 
 import math
 import threading
@@ -25,7 +25,7 @@ from kvstore.wire import packed
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.packed import ProtocolError
 
-# Lookups wait for the pool's lock, so a replica is forgotten in steps.
+# Lookups wait for the memory tier's lock, so a replica's keys are dropped in steps.
 _KEYS_PER_STEP = 4096
 
 
@@ -41,6 +41,8 @@ class AllTiers(Protocol):
 
 @dataclass(slots=True)
 class _ReplicaState:
+    """One run of a replica: its last profile, the keys it holds, and when it will be forgotten."""
+
     profile: pb.Profile
     reported_at: float
     ends_at: float
@@ -48,6 +50,12 @@ class _ReplicaState:
 
 
 class ReplicaTracker:
+    """Applies replicas' reports to the eviction policy, and tells routers who holds what.
+
+    Sessions call `apply_report` and `locate`. A replica that stops reporting is forgotten, with all
+    that it held. The lock guards the replicas and their keys, and is held while calling the tiers.
+    """
+
     def __init__(
         self,
         memory: MemoryTier,
@@ -58,7 +66,7 @@ class ReplicaTracker:
         self._store = store
         self._clock = clock
         self._lock = threading.Lock()
-        # In order of arrival, so that the latest run of a name speaks for it.
+        # These are in order of arrival, so that the latest run of a name is the one that counts.
         self._replicas: dict[int, _ReplicaState] = {}
         self._cost_by_model: dict[int, float] = {}
         self._next_end = math.inf
@@ -68,7 +76,7 @@ class ReplicaTracker:
         return len(self._replicas)
 
     def cost_per_byte(self, model: int) -> float:
-        """Seconds, by the last replica of that model that measured it. 0 if none did."""
+        """Returns the prefill seconds that a byte of the model's cache saves, or 0 if unknown."""
         return self._cost_by_model.get(model, 0.0)
 
     def status(self) -> pb.PoolStatus:
@@ -128,6 +136,7 @@ class ReplicaTracker:
                 )
 
     def _apply(self, replica: _ReplicaState, change: pb.Change) -> Flags:
+        """Applies one change, and returns which of its blocks the replica should put."""
         keys = change.keys
         listed, wanted = packed.split_keys(keys), np.zeros(packed.count_keys(keys), np.bool_)
         if not keys:
@@ -152,14 +161,15 @@ class ReplicaTracker:
                 _cost_per_byte(replica.profile),
                 change.told_blocks,
             )
-            # It cannot be asked later for a block that is not known to be held.
+            # A block past the limit of held keys cannot be asked for when it is dropped, so ask
+            # now.
             unheld = np.array([key not in replica.held for key in listed])
             wanted = self._store.wants(keys, self._memory.note_use(use) | unheld)
             self._store.touch_lower_tiers(keys)
         return wanted
 
     def _add_held(self, replica: _ReplicaState, keys: list[bytes]) -> Flags:
-        """Which it did not hold before. Those past the limit are left out."""
+        """Adds keys to the replica's, up to the limit, and returns which were added."""
         new = np.zeros(len(keys), np.bool_)
         for position, key in enumerate(keys):
             if key not in replica.held and self._held_blocks < MAX_HELD_BLOCKS:

@@ -36,7 +36,8 @@ Headers = NDArray[np.void]
 # Fills the views from an offset of the segment.
 ReadAt = Callable[[int, Views], None]
 
-_CHECKED_FROM = 40  # the key, and all that follows it in a header
+# A record's checksum covers its header from the key on, and then its payload.
+_CHECKED_FROM = 40
 _TRAILER = struct.Struct("<8sQQ40x")
 _MAGIC = b"kvsindex"
 _LIKELY_INDEX_BYTES = 16 << 10
@@ -48,9 +49,14 @@ _ZEROS, _DISCARD = v.page_buffer(PAGE_BYTES), v.page_buffer(_GAP_BYTES)
 
 @dataclass(eq=False)
 class Segment:
+    """One file or object of a lower tier, which holds many blocks and is deleted as a whole.
+
+    The tier sets its name and size. The other fields belong to the `Catalogue`, under its lock.
+    """
+
     name: str
     size_bytes: int
-    # The catalogue's own: its number there or 0, and the slots that were ever placed in it.
+    # Its number in the catalogue or 0, and the slots of all blocks that were ever added to it.
     number: int = 0
     slots: list[Numbers] = field(default_factory=list)
     dropped: bool = False
@@ -97,7 +103,7 @@ def sizes_of(headers: Headers) -> Numbers:
 
 
 def pack_batch(headers: Headers, blocks: list[Views], segment: Segment, offset: int) -> Views:
-    """The batch as it is written at `offset`. `headers` learn where their payload is."""
+    """Returns the bytes to write at `offset`, and fills in each header's nonce and offset."""
     head = v.page_buffer(paged(headers.nbytes))
     rooms = aligned(sizes_of(headers))
     headers["nonce"] = segment.nonce
@@ -130,7 +136,7 @@ def read_run(read: ReadAt, headers: Headers, blocks: list[Views]) -> Flags:
 
 
 def read_index(read: ReadAt, segment: Segment) -> Headers | None:
-    """None unless the segment ends in a whole index."""
+    """Returns the headers in the segment's index, or None if that is missing or damaged."""
     if segment.size_bytes < PAGE_BYTES:
         return None
     likely_bytes = index_bytes(segment.named_blocks) if segment.named_blocks else 0
@@ -149,6 +155,8 @@ def read_index(read: ReadAt, segment: Segment) -> Headers | None:
 
 @dataclass(frozen=True)
 class ScanResult:
+    """What `scan` found in a segment: the headers of its intact records, and counts of the rest."""
+
     whole: Headers
     broken_blocks: int
     failed_reads: int
@@ -172,7 +180,7 @@ def scan(read: ReadAt, segment: Segment, tolerated: tuple[type[OSError], ...] = 
     blocks = [[content[offset : offset + size_bytes]] for offset, size_bytes in places]
     good = checksums(headers, blocks) == headers["checksum"]
     good &= _lie_within(headers, segment)
-    # A header stands in its batch and again in the index. Either will do.
+    # Each header is stored twice, in its batch and in the index, and either copy will do.
     whole = headers[good][np.unique(headers["offset"][good], return_index=True)[1]]
     broken = headers[
         ~(np.isin(headers["offset"], whole["offset"]) | np.isin(headers["key"], whole["key"]))

@@ -22,20 +22,35 @@ from kvstore.wire.deadline import SLOWEST_BYTES_PER_S
 from kvstore.wire.packed import leading, some_keys
 
 _WINDOW_KEYS = 4096
-# The rest of a client's time is for the answer to reach it.
+# The shard waits for at most this fraction of a lease, so that its answer arrives in time.
 _WAIT_FRACTION = 0.9
+# The kinds of put that come from clients. All others come from another shard.
 _CAUSES = {pb.NEW: Cause.PUT, pb.REPORTED: Cause.REPORTED}
 
 
 @dataclass(frozen=True, slots=True)
 class PendingPut:
+    """A put between `TieredStore.reserve` and `commit`, while the client writes its payload.
+
+    `sizes` has an entry for every offered key. `resumable` says that some blocks found no room, but
+    should if the client offers them again.
+    """
+
     reservation: Reservation
     sizes: Numbers
     resumable: bool
 
 
 class TieredStore:
-    """One tenant's."""
+    """One tenant's blocks in memory, on disk and in the backing store.
+
+    Sessions read and write through it. Clients only ever touch the arena: a `WriteBehind` for each
+    lower tier copies committed blocks down, and the `Prefetcher` brings them back for a read.
+
+    The store has no lock of its own. The memory tier and each lower tier's catalogue have theirs,
+    and are asked one after the other. So a block that `lookup` finds may be gone when it is read,
+    which is a miss.
+    """
 
     def __init__(
         self,
@@ -47,7 +62,7 @@ class TieredStore:
     ) -> None:
         self.retention = retention or Retention()
         self.activity = ActivityLog() if clustered else None
-        # A shard that has been away does not know yet what was purged meanwhile.
+        # In a cluster, old blocks stay hidden until Redis has told us of the purges that we missed.
         self.serves_lower_tiers = not clustered
         self.arena = arena
         self.tiers = tiers
@@ -174,7 +189,10 @@ class TieredStore:
             self.memory.commit(reservation, resumable=True)
 
     def commit(self, put: PendingPut, labels: Labels, kind: "pb.PutKind.ValueType" = pb.NEW) -> int:
-        """`labels` has one for each key that was offered."""
+        """Publishes a put's blocks, and returns how many leading ones are now stored in any tier.
+
+        The new blocks are queued for the lower tiers. `labels` has an entry for every offered key.
+        """
         reservation, new = put.reservation, put.reservation.positions
         reservation.labels, reservation.ranked = labels[new], kind == pb.HANDED_OFF
         reservation.cause = _CAUSES.get(kind, Cause.MOVED)
@@ -196,7 +214,7 @@ class TieredStore:
         return count
 
     def sweep(self, purged: bool) -> int:
-        """How many blocks went from the tier that lost most."""
+        """Removes purged and expired blocks, and returns the largest number that one tier lost."""
         return max([self.memory.sweep(), *(tier.sweep(purged) for tier in self.tiers)])
 
     @property
@@ -204,7 +222,7 @@ class TieredStore:
         return any(tier.erasing for tier in self.tiers)
 
     def touch(self, keys: bytes) -> None:
-        """As a read would."""
+        """Marks blocks as used in every tier, because they were read on another shard."""
         self.memory.touch(keys)
         self.touch_lower_tiers(keys)
 
@@ -230,7 +248,7 @@ class TieredStore:
         return [writer.status() for writer in self._writers]
 
     def close(self) -> None:
-        """Writes down all that memory holds, and closes the tiers."""
+        """Writes all blocks in memory to the lower tiers, and closes those."""
         if self._writers:
             sizes = self.memory.sizes(keys := self.memory.ranked())
             for writer in self._writers:

@@ -1,4 +1,4 @@
-"""Runs of bytes that lie in several places."""
+"""Helpers for bytes that are scattered over several memoryviews."""
 
 from collections.abc import Iterable, Iterator
 
@@ -18,7 +18,7 @@ def paged(size_bytes: int) -> int:
 
 
 def page_buffer(size_bytes: int) -> memoryview:
-    """Zeros that start on a page."""
+    """Returns a zeroed buffer that starts on a page boundary."""
     memory = np.zeros(size_bytes + PAGE_BYTES, np.uint8)
     start = -memory.ctypes.data % PAGE_BYTES
     return memory[start : start + size_bytes].data

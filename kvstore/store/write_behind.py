@@ -1,7 +1,4 @@
-"""Writes blocks from memory to one lower tier, oldest first, behind the clients' backs.
-
-A put never waits for this. It may take the memory of a block that waits here, or is being written.
-"""
+"""Writes blocks from memory to a lower tier in the background, oldest first."""
 
 import threading
 import time
@@ -32,14 +29,24 @@ _FINAL_WRITE_WAIT_S = 2.0
 
 
 class _Batch(NamedTuple):
+    """The blocks that one writer thread has taken from the backlog."""
+
     keys: list[bytes]
-    # The rest are of those that the tier wants.
+    # These two cover only the blocks that the tier still wants.
     headers: Headers
-    # Only the first tier writes from the arena. A slower one gets copies, and holds no memory.
+    # Only the first lower tier writes straight from the arena, under this lease. A slower tier
+    # writes copies, so that it pins no memory.
     read: LeasedRead | None
 
 
 class WriteBehind:
+    """The backlog of blocks to write to one lower tier, and the threads that write them.
+
+    `TieredStore` adds keys after each commit. A put does not wait for the write, and may evict a
+    block that is still in the backlog, which is then counted as dropped. The lock guards the
+    backlog and the keys that are being written, and is not held during I/O.
+    """
+
     def __init__(
         self, memory: MemoryTier, arena: memoryview, tier: LowerTier, above: Sequence[LowerTier]
     ) -> None:
@@ -69,7 +76,10 @@ class WriteBehind:
                     self.tier.counts.add(dropped_blocks=len(keys) - room)
 
     def add_last(self, keys: bytes, sizes: Numbers) -> None:
-        """Those of the blocks that the tier still lacks. Nothing is added after them."""
+        """Queues the blocks that the tier still lacks, as the shard stops.
+
+        `add` then does nothing.
+        """
         lacking = self.tier.catalogue.sizes(keys) == 0
         last = np.frombuffer(keys, KEY)[lacking]
         with self._lock:
@@ -77,7 +87,10 @@ class WriteBehind:
             self._queue(last, np.zeros_like(last), sizes[lacking])
 
     def await_write(self, finished_writes: int, until: float) -> bool:
-        """Whether a write has ended since that count was read. False at once if none is due."""
+        """Waits for a write to end after `finished_writes` was read, and returns whether one did.
+
+        It returns at once if there is nothing to write.
+        """
         with self._lock:
             self._write_finished.wait_for(
                 lambda: self.finished_writes != finished_writes or self._is_idle(),
@@ -86,7 +99,7 @@ class WriteBehind:
             return self.finished_writes != finished_writes and time.monotonic() < until
 
     def await_end(self) -> None:
-        """Until all is written, or the tier has been refusing for a while."""
+        """Waits until all is written or the tier has refused for a while, and stops the threads."""
         with self._lock:
             while not self._is_idle():
                 if not self._write_finished.wait(_FINAL_WRITE_WAIT_S) and not self.tier.writable:
@@ -150,7 +163,7 @@ class WriteBehind:
             headers["key"] = np.frombuffer(b"".join(keys), KEY)
             headers["parent"] = np.frombuffer(b"".join(parents), KEY)
             headers = headers[self.tier.wants(headers["key"].tobytes())]
-            # Both under the lock, so that they reach a parent before its child is written.
+            # Announcing and leasing under the lock keeps batches in order, so parents come first.
             self.tier.expect(headers)
             return _Batch(
                 keys,
@@ -167,7 +180,7 @@ class WriteBehind:
         return self._backlog_since + self.tier.linger_s - time.monotonic()
 
     def _write(self, batch: _Batch) -> Headers:
-        """Returns those that are worth another try."""
+        """Writes a batch, and returns the headers of the blocks that are worth another try."""
         headers, read = batch.headers, batch.read
         if read:
             headers = headers[headers["size"] != 0]

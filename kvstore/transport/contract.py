@@ -8,43 +8,55 @@ from kvstore.base.arrays import Extents
 from kvstore.wire.channel import Channel
 from kvstore.wire.deadline import Deadline
 
-# The caller's bytes in order. A batch is finished before the next is asked for, so that the
-# caller can stage device memory a window at a time. They are memoryviews, or flat tensors of
-# bytes on a device that the end `reaches`.
+# The caller's bytes in order, as memoryviews, or as flat tensors of bytes on a device that the end
+# `reaches`. An end finishes one batch before it asks for the next, so that the caller can stage
+# device memory a window at a time.
 Batches = Iterable[list[Any]]
 
 
 class ClientEnd(Protocol):
-    """Shared by a client's threads. When a call returns or raises, it is done with the buffers."""
+    """The client's end of a transport to one shard, which moves the payload of its calls.
+
+    All of a client's threads use the same end at once. When a method returns or raises, the end no
+    longer touches the caller's buffers.
+    """
 
     name: str
 
-    def dial(self, deadline: Deadline) -> socket.socket: ...
+    def dial(self, deadline: Deadline) -> socket.socket:
+        """Opens a connection for frames."""
 
     def greet(self, channel: Channel) -> None:
-        """Runs after Welcome."""
+        """Finishes setting up a new connection, after the shard's Welcome."""
 
     def reaches(self, device: Any) -> bool:
         """Whether bytes can move to and from that GPU with no copy by the CPU."""
 
-    def read(self, channel: Channel, extents: Extents, into: Batches) -> None: ...
+    def read(self, channel: Channel, extents: Extents, into: Batches) -> None:
+        """Copies the arena's bytes at `extents` into the caller's buffers."""
 
-    def write(self, channel: Channel, extents: Extents, blocks: Batches) -> None: ...
+    def write(self, channel: Channel, extents: Extents, blocks: Batches) -> None:
+        """Copies the caller's bytes into the arena at `extents`."""
 
     def is_sound(self) -> bool:
-        """Asked at each heartbeat. If not, the transport is chosen afresh."""
+        """Is asked at each heartbeat. After a False, the client chooses a transport again."""
 
     def close(self) -> None: ...
 
 
 class Arena(NamedTuple):
-    """One tenant's."""
+    """The shared memory that holds one tenant's blocks: its file descriptor, and a view of it."""
 
     descriptor: int
     view: memoryview
 
 
 class ShardEnd(Protocol):
+    """The shard's end of a transport, which a `Session` calls on its own thread.
+
+    Where the client moves the payload by itself, `serve_read` and `serve_write` move none.
+    """
+
     name: str
 
     def greet(self, channel: Channel, arena: Arena) -> None: ...
@@ -54,13 +66,15 @@ class ShardEnd(Protocol):
     def serve_write(self, channel: Channel, arena: Arena, extents: Extents) -> None: ...
 
     def cut_off(self, channel: Channel) -> None:
-        """After a write that was not committed. Returns once no more of it can land."""
+        """Ends a write that was not committed. Returns once no more of its bytes can arrive."""
 
 
 class Port(ShardEnd, Protocol):
-    """An end that takes connections itself."""
+    """A shard's end that listens for connections itself. `FrameServer` accepts them."""
 
     listener: socket.socket
 
     def secure(self, connection: socket.socket) -> socket.socket:
-        """Without waiting for the client."""
+        """Wraps an accepted connection in TLS if the port uses it, without waiting for the
+        client.
+        """

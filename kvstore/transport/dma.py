@@ -17,7 +17,11 @@ _log = logging.getLogger("kvstore.client")
 
 
 class PinnedArena:
-    """A mapped arena. Each stretch of it is pinned once, when a GPU first needs it."""
+    """A mapped arena that `ShmClientEnd` lets a GPU copy to and from directly.
+
+    Each stretch of it is pinned once, when a GPU first needs it. The lock guards the set of pinned
+    stretches.
+    """
 
     def __init__(self, view: memoryview) -> None:
         with torch.inference_mode(False):
@@ -38,7 +42,8 @@ class PinnedArena:
                 return
             self._refused = True
             _log.warning("kvstore cannot pin the arena (CUDA error %d), so it loads slower", error)
-            with suppress(RuntimeError):  # the next launch takes the error, so let that be ours
+            # CUDA reports the error again at the next launch, which must not be the engine's.
+            with suppress(RuntimeError):
                 torch.ones(1, device=device)
 
 
@@ -49,7 +54,7 @@ def copy_tensors(
     to_memory: bool,
     arena: PinnedArena | None = None,
 ) -> None:
-    """On the current stream. Once this returns or raises, no copy is under way."""
+    """Copies on the current stream. Once this returns or raises, no copy is under way."""
     try:
         for part in parts:
             for offset, length in cursor.take(len(part)).tolist():

@@ -12,7 +12,11 @@ _FOLLOW_S = 0.05
 
 
 class ArenaMapping:
-    """A first touch is several times slower than a copy, so a thread does it in the background."""
+    """An arena mapped into this process, by the shard that owns it or by a `shm` client.
+
+    The first touch of a page is several times slower than a copy, so a background thread touches
+    every page ahead of use.
+    """
 
     def __init__(self, descriptor: int, owner: bool) -> None:
         self.view = memoryview(mmap.mmap(descriptor, 0))

@@ -1,4 +1,4 @@
-"""Payload by a copy in the client, which maps the arena. Its descriptor comes by Unix socket."""
+"""The `shm` transport: the client maps the shard's arena, and copies payload by itself."""
 
 import os
 import secrets
@@ -26,6 +26,12 @@ COPY_THREADS = min(len(os.sched_getaffinity(0)), 4)
 
 
 class ShmClientEnd:
+    """The `ClientEnd` for a shard on the same host.
+
+    It receives the arena's descriptor over a Unix socket. Its lock makes sure that the arena is
+    mapped only once, and wrapped for pinning only once. Copies run without the lock.
+    """
+
     name = "shm"
 
     def __init__(self, socket_name: str) -> None:
@@ -106,6 +112,8 @@ class ShmClientEnd:
 
 
 class ShmShardEnd:
+    """The `Port` on a Unix socket. It gives each client the arena, and moves no payload itself."""
+
     name = "shm"
 
     def __init__(self) -> None:
@@ -116,7 +124,8 @@ class ShmShardEnd:
         self.listener.listen(MAX_CONNECTIONS)
 
     def secure(self, connection: socket.socket) -> socket.socket:
-        return connection  # it never leaves the host, and its ticket came by way of TLS
+        # These frames never leave the host, and the client got its ticket over TLS.
+        return connection
 
     def greet(self, channel: Channel, arena: Arena) -> None:
         if not channel.receive(pb.Request, MAX_GREETING_BYTES).HasField("map_arena"):

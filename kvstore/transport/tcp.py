@@ -1,4 +1,4 @@
-"""Payload as raw bytes on the frame connection, straight between arena and caller's buffers."""
+"""The `tcp` transport: payload follows its frame as raw bytes, with no copy in between."""
 
 import socket
 import ssl
@@ -13,6 +13,8 @@ from kvstore.wire.tls import Tls
 
 
 class TcpClientEnd:
+    """The `ClientEnd` that works with any shard. Its state never changes, so it has no lock."""
+
     name = "tcp"
 
     def __init__(self, address: Address, tls: Tls | None = None, host_name: str = "") -> None:
@@ -47,6 +49,8 @@ class TcpClientEnd:
 
 
 class TcpShardEnd:
+    """The `Port` on TCP, which all its sessions use to send from and receive into the arena."""
+
     name = "tcp"
 
     def __init__(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:

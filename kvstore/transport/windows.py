@@ -8,7 +8,7 @@ from kvstore.wire.packed import ProtocolError
 
 
 class ExtentCursor:
-    """Goes through extents in order."""
+    """Walks through one call's extents, for a transport that moves the payload piece by piece."""
 
     def __init__(self, extents: Extents, skip_bytes: int = 0) -> None:
         self._extents = extents
@@ -18,7 +18,7 @@ class ExtentCursor:
             raise ProtocolError("extents lie outside the arena")
 
     def take(self, size_bytes: int) -> Extents:
-        """Where the next so many bytes are."""
+        """Returns the extents of the next `size_bytes` of the payload."""
         start, end = self._done_bytes, self._done_bytes + size_bytes
         first, last = self._ends.searchsorted([start + 1, end]).tolist()
         if last == len(self._ends):
@@ -32,7 +32,7 @@ class ExtentCursor:
 
 
 def windows(parts: Iterable[Any], window_bytes: int) -> Iterator[list[Any]]:
-    """Views of flat buffers or tensors, so many bytes at a time and fewer at the end."""
+    """Regroups flat buffers or tensors into views of `window_bytes`. The last may be smaller."""
     window: list[Any] = []
     room_bytes = window_bytes
     for part in parts:

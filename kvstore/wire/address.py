@@ -11,6 +11,8 @@ _ADDRESS = re.compile(rf"(?:\[({_IPV6}|{_NAME})\]|({_NAME})):(\d{{1,5}})", re.AS
 
 
 class Address(NamedTuple):
+    """A host and a port, as given on the command line, to `connect`, or by another shard."""
+
     host: str
     port: int
 

@@ -19,7 +19,8 @@ from kvstore.wire.packed import ProtocolError
 M = TypeVar("M", bound=Message)
 
 _LENGTH_BYTES = 4
-# About the time of a lookup. Going to sleep and waking would add a fifth to that.
+# A client polls this long for a reply before it sleeps. That covers most lookups, to which sleeping
+# and waking would add a fifth.
 _SPIN_S = 150e-6
 READ_BYTES = 64 << 10
 _DONT_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
@@ -33,7 +34,11 @@ _BUFFERS_PER_CALL = 1024  # IOV_MAX
 
 
 class Channel:
-    """Not for two threads at once. Whoever starts an exchange sets `deadline` first."""
+    """One connection between a client and a shard, which carries frames and raw payload.
+
+    `ConnectionPool` uses it on the client, and `Session` on the shard. It has no lock, so only one
+    thread may use it at a time. That thread sets `deadline` before it starts an exchange.
+    """
 
     def __init__(self, connection: socket.socket, deadline: Deadline) -> None:
         connection.setblocking(True)
@@ -44,12 +49,14 @@ class Channel:
         self._readable, self._writable = select.poll(), select.poll()
         self._readable.register(connection, select.POLLIN)
         self._writable.register(connection, select.POLLOUT)
-        self._unread = b""  # what came in behind a frame
+        # These bytes arrived behind the last frame, and belong to the next frame or payload.
+        self._unread = b""
 
     def close(self) -> None:
         self.socket.close()
 
     def ask(self, request: pb.Request, expected: str) -> pb.Reply:
+        """Sends a request, and returns the reply, which must be of the `expected` kind."""
         self.send(request)
         self._spin()
         return self.expect(expected)
@@ -86,7 +93,7 @@ class Channel:
             raise ProtocolError(f"a frame of {length} bytes is not a kvstore message") from None
 
     def has_more(self) -> bool:
-        """Waits, for as long as the peer lives, until it sends again (True) or hangs up."""
+        """Waits without a deadline until the peer sends again (True) or hangs up (False)."""
         if not self._unread:
             self._readable.poll()
             self._unread = self.socket.recv(READ_BYTES)
@@ -119,7 +126,7 @@ class Channel:
             raise TimeoutError(f"nothing moved for {wait_s:.2g} s")
 
     def _read_up_to(self, size_bytes: int) -> None:
-        # In parts, so that memory follows what has arrived and not what a length claims.
+        # Reading in parts means that a false length cannot make us allocate that much.
         parts = [self._unread]
         size_bytes -= len(self._unread)
         while size_bytes > 0:
@@ -170,7 +177,7 @@ def _move(buffers: list[memoryview], move_some: Callable[[deque[memoryview]], in
 
 
 def _windows(buffers: list[memoryview]) -> Iterator[deque[memoryview]]:
-    """As much as one system call is given."""
+    """Groups the buffers into the amounts that one system call is given."""
     window: deque[memoryview] = deque()
     window_bytes = 0
     for buffer in buffers:

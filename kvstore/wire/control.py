@@ -36,6 +36,8 @@ _READ_BYTES = 64 << 10
 
 @dataclass(frozen=True)
 class Credentials:
+    """What a caller shows a shard: a tenant's or the admin's token, and its TLS settings."""
+
     token: str = field(default="", repr=False)
     tls: Tls | None = None
 
@@ -47,7 +49,7 @@ class RefusedError(ConnectionError):
 def sign_in(
     address: Address, credentials: Credentials | str, deadline: Deadline
 ) -> tuple[str, pb.SignInReply]:
-    """Also gives the numeric host that answered, so that frames go to the same one."""
+    """Returns the numeric host that answered, and its reply. Frames must go to that same host."""
     if isinstance(credentials, str):
         credentials = Credentials(credentials)
     request = pb.SignInRequest(token=credentials.token)
@@ -74,7 +76,10 @@ def call(
 
 
 def _dial(address: Address, tls: Tls | None, deadline: Deadline) -> socket.socket:
-    """A name may stand for all shards: any will do, and a silent one gets only part of the time."""
+    """Connects to any address of the name, which may stand for all shards.
+
+    Each address but the last gets only a quarter of the wait, so a silent one cannot use it all.
+    """
     places = [each[4] for each in socket.getaddrinfo(*address, type=socket.SOCK_STREAM)]
     random.SystemRandom().shuffle(places)
     *earlier, last = [(str(place[0]), address.port) for place in places]

@@ -10,17 +10,22 @@ SLOWEST_BYTES_PER_S = 50e6
 
 @dataclass(slots=True)
 class Deadline:
-    """An end for the whole exchange, and a bound on each wait for the other side."""
+    """The time limits of one exchange, which a call passes down to every wait.
+
+    `ends_at` is the monotonic time by which the whole exchange must end. `silence_s` bounds each
+    single wait for the other side.
+    """
 
     ends_at: float
     silence_s: float
 
     @classmethod
     def allowing(cls, silence_s: float, payload_bytes: int = 0) -> Self:
+        """Returns a deadline that allows one silence, plus the payload at the slowest speed."""
         return cls(time.monotonic() + silence_s + payload_bytes / SLOWEST_BYTES_PER_S, silence_s)
 
     def left_s(self) -> float:
-        """Raises once nothing is left."""
+        """Returns the time left, and raises TimeoutError if there is none."""
         left_s = self.ends_at - time.monotonic()
         if left_s <= 0:
             raise TimeoutError("the deadline passed")

@@ -43,7 +43,7 @@ def some_keys(keys: bytes, first: int, count: int) -> bytes:
 
 
 def leading(found: Numbers | Flags) -> int:
-    """How many come before the first miss, which is 0 or False."""
+    """Returns how many entries come before the first that is 0 or False."""
     if len(found) and not found[first_miss := int(found.argmin())]:
         return first_miss
     return len(found)
@@ -73,7 +73,7 @@ def unpack_positions(positions: bytes, key_count: int) -> Numbers:
 
 
 def unpack_chain_positions(positions: bytes, key_count: int) -> Numbers:
-    """Of keys in their chain. The parts of a block share one."""
+    """Reads each key's position in its chain. The parts of one block have the same position."""
     numbers = _unpack_numbers(positions, "positions")
     if len(numbers) != key_count or (numbers[1:] < numbers[:-1]).any():
         raise ProtocolError(f"positions are not the places of {key_count} keys, in order")

@@ -3,10 +3,10 @@
 isort:skip_file
 The contract between a shard and its clients.
 
-A shard has two ports. The one that users name speaks gRPC and carries what is rare. The other
-carries frames, which is what happens for every prompt. Payload is in neither: it moves through
-the mapped arena (shm), by one-sided reads and writes of it (ucx), or as raw bytes between two
-frames (tcp).
+A shard has two ports. The one that users name speaks gRPC, and carries the calls that are rare.
+The other carries frames, which are the exchanges made for every prompt. No message contains
+payload: that moves through the mapped arena (shm), by one-sided reads and writes of the arena
+(ucx), or as raw bytes between two frames (tcp). docs/architecture.md has a glossary.
 
 Packed fields are little-endian arrays, so that a long prompt costs no per-key parsing:
   keys       16 bytes each, at most 262,144
@@ -59,16 +59,18 @@ class _PutKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     HANDED_OFF: _PutKind.ValueType  # 1
     HOT_COPY: _PutKind.ValueType  # 2
     REPORTED: _PutKind.ValueType  # 3
-    """A Report tells of their use."""
+    """As NEW, but a Report tells of the prompt, so the put does not count as a second use."""
 
 class PutKind(_PutKind, metaclass=_PutKindEnumTypeWrapper):
-    """NEW and REPORTED blocks are a chain from a client. The others come from a shard, the most valuable first."""
+    """NEW and REPORTED blocks are a chain from a client. The other kinds come from another shard, with
+    the most valuable block first.
+    """
 
 NEW: PutKind.ValueType  # 0
 HANDED_OFF: PutKind.ValueType  # 1
 HOT_COPY: PutKind.ValueType  # 2
 REPORTED: PutKind.ValueType  # 3
-"""A Report tells of their use."""
+"""As NEW, but a Report tells of the prompt, so the put does not count as a second use."""
 global___PutKind = PutKind
 
 @typing.final
@@ -97,15 +99,15 @@ class SignInReply(google.protobuf.message.Message):
     TOPOLOGY_FIELD_NUMBER: builtins.int
     RDMA_FIELD_NUMBER: builtins.int
     ticket: builtins.bytes
-    """Goes into every Hello. It is new each time a shard starts, so a client can never apply one
-    shard's extents to another's arena. Each tenant has its own, and it is empty for one whose
-    blocks this shard may not hold.
+    """The client sends the ticket in every Hello. It is new each time a shard starts, so a client can
+    never apply one shard's extents to another's arena. Each tenant has its own. It is empty if
+    this shard may not hold the tenant's blocks.
     """
     frames_port: builtins.int
-    """Frames over TCP, on the host that answered this call."""
+    """The TCP port for frames, on the host that answered this call."""
     shm_socket: builtins.str
-    """Frames over a Unix socket in the abstract namespace, less its leading NUL. A client learns
-    whether it shares the shard's memory by trying this, never from a host name.
+    """The Unix socket for frames, in the abstract namespace and without its leading NUL. A client
+    learns whether it can map the shard's memory by trying this socket, and never from a host name.
     """
     rdma: builtins.bool
     """The shard takes UCX clients, and has an RDMA device to do it with."""
@@ -136,13 +138,13 @@ class ScoreRequest(google.protobuf.message.Message):
     ADAPTER_FIELD_NUMBER: builtins.int
     token: builtins.str
     salt: builtins.str
-    """As in the keys that the replicas derive. Empty for none."""
+    """The salt and adapter with which the replicas would derive this prompt's keys, or empty."""
     adapter: builtins.str
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """By name. None means every live one."""
+        """The names of the replicas to score. An empty list means every live one."""
 
     def __init__(
         self,
@@ -191,7 +193,9 @@ class ReplicaScore(google.protobuf.message.Message):
     tier_tokens: builtins.int
     recompute_tokens: builtins.int
     first_token_s: builtins.float
-    """Its queue, the load and the rest, at its measured speeds. 0 until it has measured its prefill."""
+    """The time for the replica's queue, the load and the recompute, at the speeds that it measured.
+    It is 0 until the replica has timed a prefill.
+    """
     def __init__(
         self,
         *,
@@ -219,7 +223,7 @@ class Topology(google.protobuf.message.Message):
     MEMBERS_FIELD_NUMBER: builtins.int
     clustered: builtins.bool
     digest: builtins.int
-    """Of the members and the number of copies."""
+    """A hash of the members and the number of copies."""
     as_of_ms: builtins.int
     """Redis's time when the shard last read it. Of two topologies, the later counts."""
     copies: builtins.int
@@ -253,7 +257,7 @@ class Member(google.protobuf.message.Message):
     zone: builtins.str
     weight: builtins.int
     leaving: builtins.bool
-    """It owns no key any more, and still answers reads."""
+    """The shard owns no keys any more, but still answers reads."""
     handing_off: builtins.bool
     """It may hold blocks that their owners lack, so a reader asks it about every key."""
     def __init__(
@@ -311,17 +315,19 @@ class Registration(google.protobuf.message.Message):
     copies: builtins.int
     state: global___ShardState.ValueType
     started_at_ms: builtins.int
-    """Times are Redis's."""
+    """All times are by Redis's clock."""
     seen_at_ms: builtins.int
     settled_digest: builtins.int
-    """The set of shards for which its hand-off is complete."""
+    """The digest of the membership view for which this shard has finished its hand-off."""
     purged_as_of_ms: builtins.int
-    """It serves nothing that a purge recorded by then covers."""
+    """The shard has applied every purge that Redis had at this time."""
     erasing: builtins.bool
-    """Such blocks still lie in its segments."""
+    """The bytes of purged blocks are still in the shard's segments."""
     @property
     def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """By tenant: its bytes of memory and disk here. A shard without tenants has one, named ""."""
+        """Each tenant's bytes of memory and disk on this shard. A shard without --tenants has one tenant,
+        whose name is empty.
+        """
 
     def __init__(
         self,
@@ -363,7 +369,7 @@ class ClusterStatus(google.protobuf.message.Message):
     redis_in_touch: builtins.bool
     handing_off: builtins.bool
     handoff_waiting_blocks: builtins.int
-    """Of the tenant whose turn it is."""
+    """The blocks that the hand-off has yet to look at, for the tenant that it is working on."""
     hot_blocks: builtins.int
     handoff_sent_blocks: builtins.int
     """The rest count since the start."""
@@ -371,7 +377,7 @@ class ClusterStatus(google.protobuf.message.Message):
     redis_failures: builtins.int
     @property
     def live(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Registration]:
-        """Without the weights of tenants that the caller may not see."""
+        """The weights of tenants that the caller may not see are left out of these."""
 
     @property
     def down(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Registration]: ...
@@ -403,7 +409,7 @@ class PurgeRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     token: builtins.str
     tenant: builtins.str
-    """Empty for every tenant, and for every model."""
+    """An empty tenant means every tenant, and an empty model means every model."""
     model: builtins.str
     def __init__(
         self,
@@ -428,11 +434,11 @@ class PurgeReply(google.protobuf.message.Message):
     shared: builtins.bool
     """If false, Redis was out of reach and only this shard knows so far."""
     removed_blocks: builtins.int
-    """On the shard that was called, from the tier that lost most. A misspelt model gives 0."""
+    """The most blocks that one tier of the called shard lost. A misspelt model gives 0."""
     @property
     def done(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Ids of the shards that have erased the blocks, that have hidden them and are still erasing,
-        and that will do both once they hear of it.
+        """The ids of the shards that have erased the blocks (done), that have hidden them and are still
+        erasing, and that have yet to hear of the purge (absent).
         """
 
     @property
@@ -520,7 +526,7 @@ class StatusReply(google.protobuf.message.Message):
     """Connections that the shard ended: malformed, stalled or over the limit."""
     @property
     def pool(self) -> global___PoolStatus:
-        """These two are sums over the tenants."""
+        """`pool` is the memory tier. It and `tiers` are sums over the tenants."""
 
     @property
     def tiers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TierStatus]:
@@ -635,10 +641,10 @@ class PoolStatus(google.protobuf.message.Message):
     removed_blocks: builtins.int
     """Purged, past their time to live, or handed off."""
     replicas: builtins.int
-    """Replicas that report now, and their blocks, each counted once for each that holds it."""
+    """The replicas that are reporting, and their blocks. A block counts once for each holder."""
     held_blocks: builtins.int
     recalled_blocks: builtins.int
-    """Blocks that the shard asked a replica for as that dropped them, since the start."""
+    """Blocks that the shard asked a replica to put when it dropped them, since the start."""
     def __init__(
         self,
         *,
@@ -723,7 +729,7 @@ class TierStatus(google.protobuf.message.Message):
     damaged_blocks: builtins.int
     """Lost to a wrong checksum, a failed read, or a segment that is cut short or missing."""
     recovered_blocks: builtins.int
-    """Found there: left by an earlier run, or written by another shard."""
+    """Blocks found in the tier that an earlier run left or another shard wrote."""
     io_errors: builtins.int
     removed_blocks: builtins.int
     """Purged, past their time to live, or handed off."""
@@ -808,11 +814,12 @@ class Request(google.protobuf.message.Message):
       get      Lease -> Leased, the payload, Release -> Released
       put      Reserve -> Reserved, the payload, Commit -> Committed
 
-    Where the Hello asked for UCX, a RemoteKey follows the Welcome and stands in place of each payload.
+    If the Hello asked for UCX, a RemoteKey follows the Welcome. Another is sent in place of each
+    payload, which the client then reads or writes by itself.
 
-    Blocks below memory come in windows: while a Leased says `more` and its lease stood, the shard
-    sends the next one unasked. A Leased or Reserved without extents has no payload, Release or
-    Commit.
+    Blocks below memory come in windows. If a Leased says `more` and its Released says `stood`, the
+    shard sends the next Leased without being asked. A Leased or Reserved without extents is followed
+    by no payload, Release or Commit.
 
     Anything malformed or out of order is answered by a Refusal, which ends the connection; a stall
     of 10 s inside a frame or a payload ends it without one. Closing a connection releases its lease
@@ -967,8 +974,9 @@ global___Welcome = Welcome
 
 @typing.final
 class RemoteKey(google.protobuf.message.Message):
-    """Good for the grant that it follows. When a reservation is aborted, the shard replaces the key that
-    came with it, and reuses the extents only once that key is dead.
+    """The key for the Leased or Reserved that it follows. When a reservation is aborted, the shard
+    replaces the key that came with it, and reuses the extents only once the old key has stopped
+    working.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -978,7 +986,7 @@ class RemoteKey(google.protobuf.message.Message):
     agent: builtins.bytes
     """NIXL's metadata of the agent that has the arena registered."""
     arena_address: builtins.int
-    """What that agent calls offset 0."""
+    """The address at which that agent has the start of the arena."""
     def __init__(
         self,
         *,
@@ -1028,7 +1036,7 @@ class LookupRequest(google.protobuf.message.Message):
     TOKEN_FIELD_NUMBER: builtins.int
     keys: builtins.bytes
     token: builtins.str
-    """Only over gRPC."""
+    """The token is used only over gRPC. On a frame connection, the Hello names the tenant."""
     def __init__(
         self,
         *,
@@ -1078,10 +1086,12 @@ class News(google.protobuf.message.Message):
     HOT_KEYS_FIELD_NUMBER: builtins.int
     HOT_COPIES_FIELD_NUMBER: builtins.int
     hot_keys: builtins.bytes
-    """Blocks that the first so many shards in their rank have."""
+    """This shard's hot blocks. For each, that many of the first shards in its rank have a copy, and a
+    client may read from any of them.
+    """
     @property
     def topology(self) -> global___Topology:
-        """Without its members if the client has that digest."""
+        """The members are left out if the Heartbeat had the current digest."""
 
     @property
     def hot_copies(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -1107,10 +1117,12 @@ class Probe(google.protobuf.message.Message):
     OTHER_KEYS_FIELD_NUMBER: builtins.int
     WERE_READ_FIELD_NUMBER: builtins.int
     keys: builtins.bytes
-    """Those that it is first in rank for. They count as a lookup, and are fetched from below."""
+    """The keys whose first owner this shard is. They are counted as a lookup, and fetched into
+    memory. `other_keys` are only checked.
+    """
     other_keys: builtins.bytes
     were_read: builtins.bool
-    """From a shard: these were read there, so their copies here count as used."""
+    """Set by another shard: `other_keys` were read there, so their copies here count as used."""
     def __init__(
         self,
         *,
@@ -1128,7 +1140,7 @@ class Probed(google.protobuf.message.Message):
 
     PRESENT_FIELD_NUMBER: builtins.int
     present: builtins.bytes
-    """A byte for each key of both, 1 if it is stored."""
+    """A byte for each of `keys` and then of `other_keys`, which is 1 if the block is stored."""
     def __init__(
         self,
         *,
@@ -1154,7 +1166,7 @@ class Report(google.protobuf.message.Message):
     run: builtins.int
     """Random, and new for each run of a replica."""
     lasts_ms: builtins.int
-    """At most ten minutes. 0 says goodbye."""
+    """How long the report is valid, at most ten minutes. With 0, the shard forgets the replica."""
     afresh: builtins.bool
     """The replica starts over: it holds only what this and later reports say."""
     @property
@@ -1195,7 +1207,9 @@ class Profile(google.protobuf.message.Message):
     AGE_S_FIELD_NUMBER: builtins.int
     name: builtins.str
     model: builtins.str
-    """Its Namespace, or none if block_tokens is 0, and the parts that it stores a block in."""
+    """The replica's Namespace, unless block_tokens is 0, and the names of the parts that it stores
+    each block in.
+    """
     revision: builtins.str
     layout: builtins.str
     block_tokens: builtins.int
@@ -1206,7 +1220,7 @@ class Profile(google.protobuf.message.Message):
     queued_tokens: builtins.int
     """Prompt tokens that it has yet to compute."""
     model_tag: builtins.int
-    """As in its Reserves."""
+    """The hash of the model's name, as in Reserve.model."""
     age_s: builtins.float
     """Set by the shard: the time since the report."""
     @property
@@ -1244,7 +1258,7 @@ class Change(google.protobuf.message.Message):
         USED: Change._Kind.ValueType  # 0
         """A prompt used these keys, and the replica now holds them."""
         HELD: Change._Kind.ValueType  # 1
-        """It has held them for a while."""
+        """The replica holds these keys from earlier prompts. This is sent after `afresh`."""
         DROPPED: Change._Kind.ValueType  # 2
         """It is about to overwrite them. Heads come first."""
 
@@ -1252,7 +1266,7 @@ class Change(google.protobuf.message.Message):
     USED: Change.Kind.ValueType  # 0
     """A prompt used these keys, and the replica now holds them."""
     HELD: Change.Kind.ValueType  # 1
-    """It has held them for a while."""
+    """The replica holds these keys from earlier prompts. This is sent after `afresh`."""
     DROPPED: Change.Kind.ValueType  # 2
     """It is about to overwrite them. Heads come first."""
 
@@ -1266,10 +1280,12 @@ class Change(google.protobuf.message.Message):
     kind: global___Change.Kind.ValueType
     keys: builtins.bytes
     positions: builtins.bytes
-    """The rest are for USED. A uint32 for each key, never descending: its block's place in the chain."""
+    """The remaining fields are for USED. `positions` has a uint32 for each key, never descending,
+    which is its block's place in the chain.
+    """
     chain_blocks: builtins.int
     local_blocks: builtins.int
-    """Leading blocks that the replica had, and that it had or loaded."""
+    """How many leading blocks the replica had in its own cache, and how many it had or loaded."""
     reused_blocks: builtins.int
     told_blocks: builtins.int
     """Leading blocks that were reported for the same prompt before it grew."""
@@ -1312,7 +1328,9 @@ global___Reported = Reported
 
 @typing.final
 class Locate(google.protobuf.message.Message):
-    """Not a use, and it fetches nothing from below."""
+    """Asks which blocks are stored and which replicas hold them. That is not a use, and fetches nothing
+    into memory.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1321,7 +1339,7 @@ class Locate(google.protobuf.message.Message):
     keys: builtins.bytes
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """At most 4,096. None means every live one."""
+        """The names of at most 4,096 replicas. An empty list means every live one."""
 
     def __init__(
         self,
@@ -1344,7 +1362,7 @@ class Located(google.protobuf.message.Message):
     """A byte for each key, 1 if it is stored."""
     @property
     def profiles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Profile]:
-        """Of those that are live, and for each how many leading keys it holds."""
+        """The profiles of the named replicas that are live, and how many leading keys each holds."""
 
     @property
     def held(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -1372,7 +1390,7 @@ class Lease(google.protobuf.message.Message):
     REPORTED_FIELD_NUMBER: builtins.int
     keys: builtins.bytes
     sizes: builtins.bytes
-    """Of the reader's buffers."""
+    """The sizes of the reader's buffers, which must equal those of the stored blocks."""
     lease_ms: builtins.int
     """How long the reader may need. The shard grants at most ten minutes."""
     patience_ms: builtins.int
@@ -1380,7 +1398,7 @@ class Lease(google.protobuf.message.Message):
     its first block. With 0, the reader gets only what is in memory.
     """
     reported: builtins.bool
-    """A Report tells of this prompt, so the read is not a further use."""
+    """A Report tells of this prompt, so the read does not count as a second use."""
     def __init__(
         self,
         *,
@@ -1403,7 +1421,7 @@ class Leased(google.protobuf.message.Message):
     MISMATCH_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
     count: builtins.int
-    """Of this window."""
+    """The number of blocks in this window."""
     extents: builtins.bytes
     more: builtins.bool
     """Another Leased follows. It is empty if the next block came too late or was damaged."""
@@ -1460,7 +1478,9 @@ class Released(google.protobuf.message.Message):
 
     STOOD_FIELD_NUMBER: builtins.int
     stood: builtins.bool
-    """If false the lease had run out, the extents may have been reused, and the read is a miss."""
+    """Whether the lease was still valid. If not, the extents may have been reused during the copy,
+    and the client must treat the window as a miss.
+    """
     def __init__(
         self,
         *,
@@ -1501,7 +1521,7 @@ class Reserve(google.protobuf.message.Message):
     """XXH3-64 of the model's name, modulo 2**22 - 1, plus 1. Or 0 if it is not known."""
     kind: global___PutKind.ValueType
     labels: builtins.bytes
-    """From a shard: a uint64 for each, as in docs/format.md."""
+    """Set by another shard: each block's label as a uint64, which docs/format.md describes."""
     checkpoint: builtins.bool
     """The keys are pieces of a checkpoint: the recurrent state or attention window that a model needs
     to continue after `parent`. Every piece then has `parent` as its parent. Only eviction uses

@@ -81,14 +81,15 @@ class ShardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Lookup(self, request, context):
-        """The frame of the same name, for programs that want no socket of their own.
+        """Does what the lookup frame does, on this shard only, for programs that speak only gRPC.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Score(self, request, context):
-        """For routers. Any shard answers for its whole cluster.
+        """Tells a router how soon each replica would answer a prompt. Any shard answers for its whole
+        cluster.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -101,8 +102,8 @@ class ShardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Purge(self, request, context):
-        """These two need the admin token. Where a shard has no token of any kind, they need a caller on
-        its own host.
+        """Purge and Drain need the admin token. If the shard has no token of any kind, they need a caller
+        on the shard's own host.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

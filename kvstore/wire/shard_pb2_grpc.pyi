@@ -3,10 +3,10 @@
 isort:skip_file
 The contract between a shard and its clients.
 
-A shard has two ports. The one that users name speaks gRPC and carries what is rare. The other
-carries frames, which is what happens for every prompt. Payload is in neither: it moves through
-the mapped arena (shm), by one-sided reads and writes of it (ucx), or as raw bytes between two
-frames (tcp).
+A shard has two ports. The one that users name speaks gRPC, and carries the calls that are rare.
+The other carries frames, which are the exchanges made for every prompt. No message contains
+payload: that moves through the mapped arena (shm), by one-sided reads and writes of the arena
+(ucx), or as raw bytes between two frames (tcp). docs/architecture.md has a glossary.
 
 Packed fields are little-endian arrays, so that a long prompt costs no per-key parsing:
   keys       16 bytes each, at most 262,144
@@ -44,13 +44,15 @@ class ShardStub:
         kvstore.wire.shard_pb2.LookupRequest,
         kvstore.wire.shard_pb2.LookupReply,
     ]
-    """The frame of the same name, for programs that want no socket of their own."""
+    """Does what the lookup frame does, on this shard only, for programs that speak only gRPC."""
 
     Score: grpc.UnaryUnaryMultiCallable[
         kvstore.wire.shard_pb2.ScoreRequest,
         kvstore.wire.shard_pb2.ScoreReply,
     ]
-    """For routers. Any shard answers for its whole cluster."""
+    """Tells a router how soon each replica would answer a prompt. Any shard answers for its whole
+    cluster.
+    """
 
     Status: grpc.UnaryUnaryMultiCallable[
         kvstore.wire.shard_pb2.StatusRequest,
@@ -61,8 +63,8 @@ class ShardStub:
         kvstore.wire.shard_pb2.PurgeRequest,
         kvstore.wire.shard_pb2.PurgeReply,
     ]
-    """These two need the admin token. Where a shard has no token of any kind, they need a caller on
-    its own host.
+    """Purge and Drain need the admin token. If the shard has no token of any kind, they need a caller
+    on the shard's own host.
     """
 
     Drain: grpc.UnaryUnaryMultiCallable[
@@ -84,13 +86,15 @@ class ShardAsyncStub:
         kvstore.wire.shard_pb2.LookupRequest,
         kvstore.wire.shard_pb2.LookupReply,
     ]
-    """The frame of the same name, for programs that want no socket of their own."""
+    """Does what the lookup frame does, on this shard only, for programs that speak only gRPC."""
 
     Score: grpc.aio.UnaryUnaryMultiCallable[
         kvstore.wire.shard_pb2.ScoreRequest,
         kvstore.wire.shard_pb2.ScoreReply,
     ]
-    """For routers. Any shard answers for its whole cluster."""
+    """Tells a router how soon each replica would answer a prompt. Any shard answers for its whole
+    cluster.
+    """
 
     Status: grpc.aio.UnaryUnaryMultiCallable[
         kvstore.wire.shard_pb2.StatusRequest,
@@ -101,8 +105,8 @@ class ShardAsyncStub:
         kvstore.wire.shard_pb2.PurgeRequest,
         kvstore.wire.shard_pb2.PurgeReply,
     ]
-    """These two need the admin token. Where a shard has no token of any kind, they need a caller on
-    its own host.
+    """Purge and Drain need the admin token. If the shard has no token of any kind, they need a caller
+    on the shard's own host.
     """
 
     Drain: grpc.aio.UnaryUnaryMultiCallable[
@@ -128,7 +132,7 @@ class ShardServicer(metaclass=abc.ABCMeta):
         request: kvstore.wire.shard_pb2.LookupRequest,
         context: _ServicerContext,
     ) -> typing.Union[kvstore.wire.shard_pb2.LookupReply, collections.abc.Awaitable[kvstore.wire.shard_pb2.LookupReply]]:
-        """The frame of the same name, for programs that want no socket of their own."""
+        """Does what the lookup frame does, on this shard only, for programs that speak only gRPC."""
 
     @abc.abstractmethod
     def Score(
@@ -136,7 +140,9 @@ class ShardServicer(metaclass=abc.ABCMeta):
         request: kvstore.wire.shard_pb2.ScoreRequest,
         context: _ServicerContext,
     ) -> typing.Union[kvstore.wire.shard_pb2.ScoreReply, collections.abc.Awaitable[kvstore.wire.shard_pb2.ScoreReply]]:
-        """For routers. Any shard answers for its whole cluster."""
+        """Tells a router how soon each replica would answer a prompt. Any shard answers for its whole
+        cluster.
+        """
 
     @abc.abstractmethod
     def Status(
@@ -151,8 +157,8 @@ class ShardServicer(metaclass=abc.ABCMeta):
         request: kvstore.wire.shard_pb2.PurgeRequest,
         context: _ServicerContext,
     ) -> typing.Union[kvstore.wire.shard_pb2.PurgeReply, collections.abc.Awaitable[kvstore.wire.shard_pb2.PurgeReply]]:
-        """These two need the admin token. Where a shard has no token of any kind, they need a caller on
-        its own host.
+        """Purge and Drain need the admin token. If the shard has no token of any kind, they need a caller
+        on the shard's own host.
         """
 
     @abc.abstractmethod

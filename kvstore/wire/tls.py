@@ -21,9 +21,10 @@ _BYTES_BETWEEN_DEADLINES = 1 << 20
 
 @dataclass(frozen=True)
 class Tls:
-    """Paths of PEM files. Without `ca`, the system's authorities are trusted.
+    """The paths of the PEM files that a client or shard uses for TLS.
 
-    `cert` and `key` are our own. A shard's certificate must be for `name`, or else for its host.
+    Without `ca`, the system's authorities are trusted. `cert` and `key` are this side's own. A
+    shard's certificate must be for `name`, or without that for the host that was dialled.
     """
 
     ca: str | os.PathLike[str] | None = None
@@ -65,14 +66,18 @@ def open_channel(connection: socket.socket, deadline: Deadline) -> Channel:
 
 
 class _TlsChannel(Channel):
-    """A readable socket may hold half a record, and a quiet one may have bytes decrypted."""
+    """A `Channel` over TLS, which `open_channel` returns for a TLS socket.
+
+    It tries each operation before it polls, because a readable socket may hold only half a record,
+    and a quiet one may have decrypted bytes waiting.
+    """
 
     def __init__(self, connection: socket.socket, deadline: Deadline) -> None:
         super().__init__(connection, deadline)
         connection.setblocking(False)
 
     def send(self, message: Message) -> None:
-        # The first record goes whatever the deadline, as a Refusal has none.
+        # The first record is sent even past the deadline, because a Refusal is given no time.
         framed = memoryview(frame(message))
         self.send_payload([framed[self._retry(self.socket.send, framed) :]])
 

@@ -1,4 +1,4 @@
-"""Which blocks go to which shards, and when this one lets go of those that are not its own."""
+"""Moves blocks to the shards that own them, and drops them here once that is safe."""
 
 import threading
 import time
@@ -15,16 +15,19 @@ from kvstore.shard.cluster.migrator import BlockMigrator, RateLimiter
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.control import Credentials
 
-# Within this, every shard and client has heard of a change.
+# Every shard and client hears of a change in the cluster within this time.
 PROPAGATION_S = 3.0
 _TICK_S = 0.1
 _RETRY_S = 1.0
-# Past this, blocks that were handed off stay until they are evicted.
+# At most this many batches wait to be dropped here. The blocks of any more stay until evicted.
 _MAX_WAITING_STEPS = 4096
 
 
 class _Owners:
-    """The shards that take one tenant's blocks in one view. `me` is our index there, or -1."""
+    """The shards that own one tenant's keys in one membership view.
+
+    `me` is this shard's index among them, or -1 if it is leaving.
+    """
 
     def __init__(self, view: MembershipView, tenant: str, own_id: str) -> None:
         topology = view.topology(tenant)
@@ -35,16 +38,25 @@ class _Owners:
         self.has_others = len(ids) > (own_id in ids)
 
     def of(self, keys: np.ndarray) -> Numbers:
+        """Returns a row for each key, with the indexes of its owners."""
         return self.rendezvous.rank(keys.tobytes(), self.rendezvous.copies)
 
     def others_in(self, shards: Numbers) -> list[tuple[pb.Member, Flags]]:
-        """Each other shard, and the rows that it stands in."""
+        """Returns each other shard that appears in `shards`, with the rows that it appears in."""
         indexes = np.unique(shards[shards != self.me]).tolist()
         return [(self.members[index], (shards == index).any(axis=1)) for index in indexes]
 
 
 class HandOff:
-    """One thread does it all, so that one rate bounds it."""
+    """Sends blocks to other shards: after a change in the cluster, on leaving, and when hot.
+
+    `ClusterAgent` starts it and tells it to leave. One thread does all the sending, so that
+    --handoff-rate bounds it all. Other threads only set the state to leaving and read counters, so
+    there is no lock.
+
+    The hand-off is settled when every block here is also on its owners. Until then, clients ask
+    this shard about every key.
+    """
 
     def __init__(
         self,
@@ -76,7 +88,9 @@ class HandOff:
         threading.Thread(target=self._handoff_loop, name="kvstore-hand-off", daemon=True).start()
 
     def leave(self, keep_blocks: bool) -> None:
-        """A shard that will be back keeps its blocks, and one that drains does not."""
+        """Starts to leave. A shard that will be back keeps its blocks, and one that drains does
+        not.
+        """
         self._keeps_blocks = keep_blocks
         if self._membership.own.state == pb.ACTIVE:
             self._membership.own.state = pb.LEAVING
@@ -86,7 +100,7 @@ class HandOff:
         return self._left.wait(timeout_s)
 
     def leave_within(self, timeout_s: float) -> bool:
-        """Whether every block has been handed off. Those that are here stay."""
+        """Leaves but keeps the blocks here. Returns whether all were handed off in time."""
         self.leave(keep_blocks=True)
         moved_at, sent_blocks = time.monotonic(), self.limiter.sent_blocks
         give_up_at = moved_at + timeout_s
@@ -94,19 +108,21 @@ class HandOff:
             now = time.monotonic()
             if self._membership.connected or self.limiter.sent_blocks != sent_blocks:
                 moved_at, sent_blocks = now, self.limiter.sent_blocks
-            # When a whole cluster is stopped, Redis may go before it has told of the others' end.
+            # Give up early if neither Redis nor a shard answers, as when a whole cluster is
+            # stopped.
             if now > min(give_up_at, moved_at + DOWN_AFTER_S):
                 self.leave_now()
                 return False
         return True
 
     def leave_now(self) -> None:
+        """Leaves the cluster at once, without handing anything off."""
         self._keeps_blocks = True
         self._membership.own.state = pb.GONE
         self._membership.heartbeat()
 
     def orphaned_tenants(self, view: MembershipView) -> list[str]:
-        """Those whose blocks no other shard may take."""
+        """Returns the tenants whose blocks no other shard may take."""
         own_id = self._membership.own.id
         return [each for each in self._migrators if not _Owners(view, each, own_id).has_others]
 
@@ -136,7 +152,7 @@ class HandOff:
         self._left.set()
 
     def _migrate_round(self, owners_by_migrator: dict[BlockMigrator, _Owners]) -> None:
-        """After a change or a failure it goes through every block, else through the new ones."""
+        """Goes through every block after a change or a failure, and otherwise through new ones."""
         full_pass = not self._settled and time.monotonic() >= self._retry_at
         working_since, complete = time.thread_time(), True
         for migrator, owners in owners_by_migrator.items():
@@ -157,14 +173,17 @@ class HandOff:
     def _send_to_owners(
         self, migrator: BlockMigrator, owners: _Owners, keys: bytes, full_pass: bool
     ) -> bool:
-        """Whether every owner has them now."""
+        """Sends blocks to the owners that lack them, and returns whether all owners answered.
+
+        Strays, which are blocks that this shard does not own, are then queued to be dropped here.
+        """
         complete = True
         for some, self.waiting_blocks in migrator.steps(keys):
             if self._membership.view.digest != self._digest:
                 return False
             shards = owners.of(some)
             strays = (shards != owners.me).all(axis=1)
-            # A client that knows the shards has written all the copies of our own blocks.
+            # By now clients write every copy of a block themselves, so only strays need sending.
             if not full_pass and time.monotonic() - self._changed_at > PROPAGATION_S:
                 some, shards, strays = some[strays], shards[strays], strays[strays]
             for member, theirs in owners.others_in(shards):
@@ -177,7 +196,9 @@ class HandOff:
         return complete
 
     def _refresh_copies(self, migrator: BlockMigrator, owners: _Owners) -> None:
-        """Reads go to a block's first owner, so on the others it would age as if unused."""
+        """Tells the other owners which blocks were read here, or their copies would age as
+        unused.
+        """
         keys, _ = migrator.local_blocks.activity.read.take()
         for some, _ in migrator.steps(keys) if owners.rendezvous.copies > 1 else ():
             shards = owners.of(some)
@@ -200,7 +221,7 @@ class HandOff:
             tracker.note_copied(copied, time.monotonic())
 
     def _drop_handed_off(self) -> None:
-        """Only once all agree whose they are. Until then their new owner may send them back."""
+        """Drops strays once every shard knows of the change, so that none sends them back."""
         membership = self._membership
         if not membership.connected or membership.view.digest != self._digest:
             return
@@ -220,5 +241,5 @@ class HandOff:
             return self._keeps_blocks
         if not self._keeps_blocks and self.orphaned_tenants(view):
             return False
-        # Until then, a client may still put here.
+        # A client that has not yet heard that we are leaving may still put blocks here.
         return self._settled and time.monotonic() - self._changed_at > PROPAGATION_S

@@ -1,4 +1,4 @@
-"""A stack as a hand-off sees it. The backing store is every shard's, and no part of that."""
+"""The blocks that a hand-off may have to move."""
 
 import numpy as np
 
@@ -12,6 +12,11 @@ from kvstore.store.views import Views
 
 
 class LocalBlocks:
+    """One tenant's blocks in this shard's memory and on its disk, for the hand-off thread.
+
+    The backing store is left out, because every shard can read it. The tiers do their own locking.
+    """
+
     def __init__(self, store: TieredStore) -> None:
         assert store.activity
         self.activity = store.activity
@@ -19,6 +24,7 @@ class LocalBlocks:
         self._disks = [tier for tier in store.tiers if isinstance(tier, DiskTier)]
 
     def ranked(self) -> bytes:
+        """Returns the keys in memory and then those on disk, each with the most valuable first."""
         disks = self._disks if self._store.serves_lower_tiers else []
         return b"".join([self._store.memory.ranked(), *(disk.catalogue.ranked() for disk in disks)])
 

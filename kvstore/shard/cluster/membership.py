@@ -1,4 +1,4 @@
-"""Who the shards are, kept in Redis. While that is away, the last view stands."""
+"""Keeps the list of shards in Redis. While Redis is down, the last list stays in force."""
 
 import logging
 import threading
@@ -33,7 +33,10 @@ _log = logging.getLogger("kvstore.shard")
 
 @dataclass(frozen=True)
 class MembershipView:
-    """By id. `digest` changes whenever blocks may have to move."""
+    """The live and the down shards by id, as of one reading of Redis.
+
+    `Membership` replaces its view at each heartbeat, so readers need no lock.
+    """
 
     live: dict[str, pb.Registration]
     down: dict[str, pb.Registration] = field(default_factory=dict)
@@ -42,6 +45,7 @@ class MembershipView:
 
     @cached_property
     def digest(self) -> int:
+        """A hash that changes whenever blocks may have to move."""
         facts = [
             (
                 name,
@@ -56,7 +60,7 @@ class MembershipView:
         return xxh3_64_intdigest(repr(facts).encode())
 
     def topology(self, tenant: str) -> pb.Topology:
-        """Of the shards that may hold its blocks."""
+        """Returns the shards that may hold the tenant's blocks, in the form sent to clients."""
         if tenant not in self._topologies:
             serving = [each for _, each in sorted(self.live.items()) if tenant in each.weights]
             topology = pb.Topology(clustered=True, copies=max([1, *(s.copies for s in serving)]))
@@ -76,7 +80,7 @@ class MembershipView:
 
 
 def open_redis(url: str) -> tuple[redis.Redis, str]:
-    """Also where it is, without any password."""
+    """Returns a client, and Redis's location without the password, for use in messages."""
     try:
         client = redis.Redis.from_url(
             url.strip(),
@@ -94,7 +98,12 @@ def open_redis(url: str) -> tuple[redis.Redis, str]:
 
 
 class Membership:
-    """`own` is this shard's entry. Whoever changes it calls `wake`."""
+    """Writes this shard's entry to Redis twice a second, and reads the others' and the purges.
+
+    `own` is this shard's entry. `HandOff` changes it, and then calls `wake` to have it sent early.
+    The heartbeat thread, a drain and a purge may all call `heartbeat`, and the lock lets one of
+    them talk to Redis and update `view` at a time.
+    """
 
     def __init__(
         self,
@@ -105,7 +114,7 @@ class Membership:
         on_contact: Callable[[set[str]], None],
         is_erasing: Callable[[], bool],
     ) -> None:
-        """`on_contact` gets the tenants that have new purges."""
+        """`on_contact` is called after each answer, with the tenants that have new purges."""
         self._redis, self.location = open_redis(url)
         self.own = own
         self.view = MembershipView({own.id: own})
@@ -126,7 +135,9 @@ class Membership:
         return self._answered_at > 0 and time.monotonic() - self._answered_at < 4 * HEARTBEAT_S
 
     def learn_purges(self) -> None:
-        """Before the shard serves. A wrong password stops the start, and an outage does not."""
+        """Reads the purges before the shard serves. A wrong password raises, but an outage does
+        not.
+        """
         try:
             self._exchange(register=False)
         except (redis.AuthenticationError, redis.ResponseError) as error:
@@ -145,7 +156,7 @@ class Membership:
         self._wake.set()
 
     def heartbeat(self) -> int:
-        """Tells and learns what is new. Returns Redis's time, or 0 if that is out of reach."""
+        """Exchanges entries and purges with Redis. Returns Redis's time, or 0 if it is down."""
         try:
             return self._exchange(register=not self._superseded)
         except redis.RedisError as error:
@@ -192,10 +203,12 @@ class Membership:
 
     def _update_view(self, entries: dict[str, pb.Registration], now_ms: int) -> None:
         own, before = self.own, self.view
-        # After an outage, or in a Redis that came back empty, the others have yet to speak.
+        # After an outage, or if Redis came back empty, the others' entries are stale through no
+        # fault of theirs. They stay live until they have had time to write again.
         if not self.connected or own.id not in entries:
             self._lenient_until = time.monotonic() + DOWN_AFTER_S
-        if not (self.connected or before.as_of_ms):  # we have seen no view to stand in for them
+        # With no earlier view to fall back on, ours may lack shards, so it is dated 0 for a while.
+        if not (self.connected or before.as_of_ms):
             self._unsure_until = time.monotonic() + 4 * HEARTBEAT_S
         lenient = time.monotonic() < self._lenient_until
 

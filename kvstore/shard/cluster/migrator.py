@@ -19,12 +19,15 @@ from kvstore.wire.deadline import Deadline
 _TIMEOUT_S = 2.0
 _STEP_KEYS = 2048
 _PUT_BYTES = 8 << 20
-# At its rate, a put takes this long and a step ten times that.
+# Puts are sized to take this long at --handoff-rate, and a step is ten puts.
 _PUT_S = 0.05
 
 
 class RateLimiter:
-    """What all of a shard's couriers have sent, and their bound."""
+    """Holds all of a shard's migrators to --handoff-rate, and counts what they have sent.
+
+    Only the hand-off thread changes it, so it has no lock.
+    """
 
     def __init__(self, bytes_per_s: int) -> None:
         self.sent_blocks = self.sent_bytes = 0
@@ -39,6 +42,11 @@ class RateLimiter:
 
 
 class BlockMigrator:
+    """Copies one tenant's blocks to other shards, with the exchanges that a client's put uses.
+
+    `HandOff` decides what goes where, and calls this from its one thread, so there is no lock.
+    """
+
     def __init__(
         self, local_blocks: LocalBlocks, credentials: Credentials, limiter: RateLimiter
     ) -> None:
@@ -55,7 +63,9 @@ class BlockMigrator:
             self._clients.pop(address).close()
 
     def steps(self, keys: bytes) -> Iterator[tuple[np.ndarray, int]]:
-        """Those that are here, a few at a time, and how many come after."""
+        """Yields the keys that are still here in small batches, each with the number left
+        after it.
+        """
         rest = np.frombuffer(keys, KEY)
         while len(rest):
             sizes = self.local_blocks.sizes(rest[:_STEP_KEYS].tobytes())
@@ -70,7 +80,7 @@ class BlockMigrator:
         kind: "pb.PutKind.ValueType" = pb.HANDED_OFF,
         were_read: bool = False,
     ) -> bool:
-        """Those that the shard lacks. False if it did not answer."""
+        """Sends the blocks that the other shard lacks. Returns False if it did not answer."""
         if not (shard := self._clients.get(to.address)):
             # Over shm we would map every peer's whole arena.
             shard = ShardClient(Address.parse(to.address), "tcp", self._credentials, _TIMEOUT_S)
@@ -98,11 +108,12 @@ class BlockMigrator:
             self._limiter.sent_blocks += stored
             self._limiter.sent_bytes += int(sizes[:stored].sum())
             self._room_bytes[to.address] -= size_bytes
-            if stored < len(sizes) and not shard.transport:  # else they do not fit there
+            # A short count from a shard that still answers only means that it is full.
+            if stored < len(sizes) and not shard.transport:
                 return False
         return True
 
 
 def _fitting(sizes: Numbers, max_bytes: int) -> int:
-    """At least one."""
+    """Returns how many leading blocks fit in `max_bytes`, but at least one."""
     return max(int(sizes.cumsum().searchsorted(max_bytes, "right")), 1)

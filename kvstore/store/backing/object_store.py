@@ -11,27 +11,27 @@ from kvstore.store.views import Views
 
 
 class ObjectStore(Protocol):
-    """Safe between threads. Every failure is an OSError.
+    """The shared folder or bucket in which `BackingTier` keeps segments, used by many threads.
 
-    FileNotFoundError is for a segment that is not there, and PermissionError for a store that
-    answers and will not have us.
+    Every failure is an OSError. FileNotFoundError means that the segment is not there, and
+    PermissionError that the store answers but refuses us.
     """
 
     def names(self, after: str) -> Iterator[tuple[str, int]]:
-        """Each name that sorts after that one, with its size."""
+        """Yields the name and size of each object whose name sorts after `after`."""
 
     def read(self, name: str, offset: int, views: Views) -> None:
-        """What lies past the end is left unfilled."""
+        """Fills the views from `offset` on. What lies past the object's end is left unfilled."""
 
     def write(self, name: str, content: memoryview) -> None:
-        """Whole pages. Others see all of it or nothing."""
+        """Stores an object of whole pages. Other shards see all of it or none."""
 
     def delete(self, name: str) -> None:
-        """No error if it is gone already."""
+        """Deletes an object. It is not an error if that is gone already."""
 
 
 def open_store(url: str, tenant: str = "") -> ObjectStore:
-    """Ours is one folder within the place that is named. Nothing else there is touched."""
+    """Opens the tenant's own folder under the URL. Nothing outside that folder is touched."""
     parts = urlsplit(url.strip())
     folder = f"tenant-{tenant}/{FORMAT_NAME}" if tenant else FORMAT_NAME
     if "@" in parts.netloc:

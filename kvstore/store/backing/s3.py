@@ -34,6 +34,8 @@ _CONFIG = Config(
 
 
 class S3Bucket:
+    """The `ObjectStore` for an s3:// URL. boto3's client is thread-safe, so it needs no lock."""
+
     def __init__(self, bucket: str, prefix: str) -> None:
         self._bucket = bucket
         self._prefix = prefix

@@ -15,6 +15,8 @@ _ABANDONED_S = 3600
 
 
 class SharedFolder:
+    """The `ObjectStore` for a file:// URL. A write is renamed into place, so it needs no lock."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._made = False

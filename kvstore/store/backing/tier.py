@@ -29,7 +29,8 @@ from kvstore.wire import shard_pb2 as pb
 
 DEFAULT_AGE_S = 7 * 86_400
 _POLL_S = 1.0
-# A poll lists the names of the last two minutes. Listing them all gets this share of the time.
+# A poll lists only the segments of the last two minutes. Full listings are spaced out so that they
+# take this fraction of the time.
 _RECENT_US = 120_000_000
 _FULL_LISTING_FRACTION = 0.05
 _START_WAIT_S = 1.5
@@ -41,11 +42,22 @@ _INDEXES_PER_POLL = 1024
 
 @dataclass(frozen=True)
 class BackingBounds:
+    """The values of --backing-size and --backing-age, past which the oldest segments are
+    deleted.
+    """
+
     size_bytes: int | None = None
     age_s: float | None = None
 
 
 class BackingTier:
+    """The `LowerTier` that all shards have in common, on a shared filesystem or in a bucket.
+
+    Each write uploads a new segment. A polling thread lists the store, reads the indexes of other
+    shards' segments, and deletes what is past the bounds. The lock guards the sets of known, unread
+    and condemned segments and their totals, and is not held during I/O.
+    """
+
     readers = 8
     writers = 4
     read_bytes = 16 << 20
@@ -100,7 +112,7 @@ class BackingTier:
     def write(
         self, headers: Headers, blocks: list[Views], intact: Callable[[], bool]
     ) -> WriteOutcome:
-        """A segment for each model, so that a purge can delete whole segments."""
+        """Uploads one segment for each model, so that a purge can delete whole segments."""
         models, outcome = models_of(headers["label"]), WriteOutcome.WRITTEN
         for model in np.unique(models):
             rows = (models == model).nonzero()[0]
@@ -127,7 +139,8 @@ class BackingTier:
         segment, whole = run.segment, np.zeros(len(blocks), np.bool_)
         try:
             whole = seg.read_run(partial(self._store.read, segment.name), run.headers, blocks)
-        except FileNotFoundError:  # past another shard's bound
+        # Another shard deleted the segment to keep within its bounds.
+        except FileNotFoundError:
             self._forget(segment)
         except OSError as error:
             self._note_error("read from", error)
@@ -243,7 +256,7 @@ class BackingTier:
         self._rewrite_before_us = max(before_us, 0)
 
     def _over_bounds(self) -> Segment | None:
-        """The next segment that must go."""
+        """Returns the next segment to delete, or None if all may stay."""
         with self._lock:
             if self._condemned:
                 return next(iter(self._condemned))
@@ -255,7 +268,7 @@ class BackingTier:
         return oldest if too_old or too_much or self._named_blocks > MAX_BLOCKS else None
 
     def _read_indexes(self) -> bool:
-        """Newest first, as those are the likeliest to be asked for."""
+        """Reads the indexes of the newest unread segments, and returns whether any was read."""
         with self._lock:
             batch = sorted(self._unread, key=lambda segment: segment.name)[-_INDEXES_PER_POLL:]
         # Another shard's recent copy may be there to mend a damaged one.
@@ -289,7 +302,10 @@ class BackingTier:
         return headers
 
     def _enter(self, segment: Segment, unread: bool = False) -> Segment:
-        """A listing may meet our own upload before that returns."""
+        """Returns the one `Segment` of this name.
+
+        A listing may see our upload before it returns.
+        """
         with self._lock:
             known = self._segments.setdefault(segment.name, segment)
             if known is segment:
@@ -312,7 +328,7 @@ class BackingTier:
         self.counts.add(evicted_blocks=blocks if evicted else 0)
 
     def _note_progress(self) -> None:
-        """A long piece of work is no silence."""
+        """Keeps the tier readable during a long listing or cleanup in which the store answers."""
         if self.readable:
             self._answered_at = time.monotonic()
 
@@ -332,5 +348,7 @@ def _could_be_ours(name: str, size_bytes: int) -> bool:
 
 
 def _credible_blocks(segment: Segment) -> int:
-    """Or one wrong name would have every older segment deleted to make room."""
+    """Caps the count in a segment's name, or one false name could get all older segments
+    deleted.
+    """
     return min(segment.named_blocks, segment.size_bytes // seg.HEADER.itemsize)

@@ -22,9 +22,9 @@ from kvstore.store.views import PAGE_BYTES, Views, paged
 from kvstore.wire import shard_pb2 as pb
 
 _SEGMENTS_PER_DRIVE = 64
-# A crash leaves the open segment to be read whole.
+# After a crash the open segment must be read whole, so its size is limited.
 _MAX_SEGMENT_BYTES = 256 << 20
-# The ledger and the folder's own blocks: this much, and a page for each segment.
+# The ledger and the directory itself are allowed this much, plus a page for each segment.
 _OVERHEAD_BYTES = 4 * PAGE_BYTES
 # Room that only a reclaim may use, to move blocks into.
 _RESERVED_SEGMENTS = 2
@@ -37,6 +37,8 @@ _DRIVE_WRITES_PER_DAY = 3
 
 @dataclass(eq=False)
 class DiskSegment(Segment):
+    """A `Segment` that is a file in one drive's folder."""
+
     drive: "Drive" = field(kw_only=True)
 
     def read(self, offset: int, views: Views) -> None:
@@ -47,21 +49,30 @@ class DiskSegment(Segment):
 
 @dataclass(eq=False)
 class _OpenSegment:
+    """A segment that is still being appended to. It is sealed when its last reference goes."""
+
     segment: DiskSegment
     file: DirectFile
     end: int = 0
     allocated_blocks: int = 0
     written_blocks: int = 0
     batches: list[Headers] = field(default_factory=list)
-    # Each write under way, and one for being the segment that takes the next.
+    # Each write under way holds a reference, and so does the drive while it appends here.
     references: int = 1
 
 
 class NoRoomError(Exception):
-    pass
+    """The drive could not free enough space for a write in time. `DiskTier` drops that write."""
 
 
 class Drive:
+    """The log of segments in one --disk folder, kept within its size and write budget.
+
+    `DiskTier` appends from several writer threads, and reclaims sealed segments from one more. The
+    condition `_changed` guards the open, sealed and condemned segments, the used bytes and the
+    ledger. A write takes its offset under that lock, and writes its payload outside it.
+    """
+
     def __init__(
         self,
         folder: DriveFolder,
@@ -100,7 +111,7 @@ class Drive:
         return time.monotonic() < self._paused_until
 
     def adopt(self, segment: DiskSegment, blocks: int) -> None:
-        """A segment that an earlier run left."""
+        """Takes over a segment that an earlier run left, during recovery."""
         self._sealed[segment.name] = segment
         self.used_bytes += segment.size_bytes + PAGE_BYTES
         if segment.condemned:
@@ -110,7 +121,11 @@ class Drive:
     def append(
         self, headers: Headers, blocks: list[Views], intact: Callable[[], bool], moving: bool
     ) -> bool:
-        """Whether the blocks were still intact. Raises NoRoomError or OSError."""
+        """Appends a batch, and returns whether its memory was still intact afterwards.
+
+        `moving` marks a reclaim's write, which may use the reserved room. Raises NoRoomError or
+        OSError.
+        """
         target, offset = self._allocate(headers, moving)
         try:
             self._catalogue.announce(target.segment, headers)
@@ -137,6 +152,7 @@ class Drive:
         return bool(self._condemned)
 
     def condemn(self, segment: DiskSegment) -> None:
+        """Has a segment sealed if it is open, and then reclaimed before any other."""
         with self._changed:
             if segment.dropped:
                 return
@@ -147,7 +163,7 @@ class Drive:
             self._retire(target)
 
     def drop_leftovers(self) -> None:
-        """A reused file has the bytes of its earlier life, until it is sealed."""
+        """Erases what reused files still have of their earlier segments, after a purge."""
         with self._changed:
             target, self._has_spare = self._open, False
             with suppress(OSError):
@@ -156,7 +172,9 @@ class Drive:
             self._retire(target)
 
     def next_to_reclaim(self, too_many_blocks: Callable[[], bool]) -> DiskSegment | None:
-        """Waits until room is short. None once the drive is closed."""
+        """Waits until a segment must be reclaimed and returns it, or None once the drive is
+        closed.
+        """
 
         def is_due() -> bool:
             wanted_bytes = max(self._wanted_bytes, self.segment_bytes + PAGE_BYTES)
@@ -178,7 +196,7 @@ class Drive:
         return cheapest
 
     def delete(self, segment: DiskSegment, recycle: bool = False) -> int:
-        """Says how many blocks went with it."""
+        """Deletes a segment, and returns how many blocks went with it."""
         with self._changed:
             if segment.dropped:
                 return 0
@@ -247,7 +265,7 @@ class Drive:
                 self._drop_reference(full)
 
     def _begin(self, file_bytes: int) -> _OpenSegment | None:
-        """None if the filesystem is full before we are, and the log must make do with less."""
+        """Opens a new segment. If the filesystem is full, it shrinks the log and returns None."""
         segment = DiskSegment(seg.new_name(), file_bytes, drive=self)
         path = self.folder.path / segment.name
         if self._has_spare:
@@ -282,7 +300,7 @@ class Drive:
         self.folder.ledger.note_spent(*self.budget.spent)
 
     def _retire(self, target: _OpenSegment) -> None:
-        """No later write goes to it."""
+        """Stops appending to a segment. It is sealed once the writes under way have ended."""
         with self._changed:
             if self._open is not target:
                 return

@@ -1,4 +1,4 @@
-"""A drive's folder: whether it is ours, that it is ours alone, and what should be in it."""
+"""A drive's folder: the checks that it belongs to this shard alone, and its ledger."""
 
 import fcntl
 import os
@@ -20,7 +20,11 @@ _MAX_LEDGER_BYTES = 64 << 20
 
 
 class DriveFolder:
-    """Locked until the process ends. Only files with names of ours are ever written or deleted."""
+    """One --disk folder, which a file lock keeps other shards out of until it is closed.
+
+    `Drive` keeps its segments here. Only files with kvstore's own names are ever written or
+    deleted.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self.spare = path, path / _SPARE
@@ -44,7 +48,7 @@ class DriveFolder:
         self.filesystem_bytes = room.f_blocks * room.f_frsize
 
     def segments(self) -> dict[str, int]:
-        """The size of each, oldest first."""
+        """Returns the size of each segment by name, oldest first."""
         with os.scandir(self.path) as entries:
             ours = (each for each in entries if NAME.fullmatch(each.name) and each.is_file())
             return dict(sorted((each.name, each.stat().st_size) for each in ours))
@@ -70,9 +74,10 @@ class DriveFolder:
 
 
 class Ledger:
-    """How many blocks each segment had, and the write budget. No block depends on it.
+    """A small file with the number of blocks in each segment, and the spent write budget.
 
-    It is what lets a restart count the blocks of a segment that was cut short or deleted.
+    It lets a restart count the blocks of a segment that was cut short or deleted. No block depends
+    on it, so its errors are ignored. `Drive` calls it under its own lock.
     """
 
     def __init__(self, path: Path) -> None:

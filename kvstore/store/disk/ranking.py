@@ -11,18 +11,21 @@ from kvstore.store.allocator import aligned
 from kvstore.store.catalogue import Catalogue
 from kvstore.store.segment import HEADER, Headers, Segment
 
-# The policy keeps this share of a drive. So a reclaim frees at least a quarter of a segment, and
-# blocks that are never read again are gone by the time that theirs is the oldest.
+# The policy keeps this fraction of a drive. So a reclaim frees at least a quarter of a segment, and
+# blocks that are never read again have been given up by the time that their segment is the oldest.
 _LIVE_FRACTION = 0.75
-# Below this the oldest segment goes first, or a few hot blocks would keep a dead one for ever.
+# Of the segments with less than this fraction to keep, the oldest is reclaimed first. Otherwise a
+# few hot blocks could keep a nearly empty segment for ever.
 _CHEAP_FRACTION = 0.25
 _VICTIMS_PER_STEP = 1024
 
 
 class RankedCatalogue(Catalogue):
-    """A block that the policy gives up is served until its segment goes, and a use revives it.
+    """The disk tier's `Catalogue`, which also ranks its blocks to tell a reclaim what to keep.
 
-    A slot lives while its block is on the disk or the policy ranks it.
+    A block that the policy gives up is still served until its segment is reclaimed, and a use ranks
+    it again. A slot exists while its block is on the disk or is ranked. The catalogue's lock also
+    guards the policy.
     """
 
     def __init__(self, policy: Policy, retention: Retention) -> None:
@@ -35,7 +38,7 @@ class RankedCatalogue(Catalogue):
         self._written_by_segment: Numbers = np.zeros(1, np.int64)
 
     def rank(self, headers: Headers) -> None:
-        """Parents first. They need not be on the disk yet."""
+        """Ranks blocks, given with parents first. They need not be on the disk yet."""
         with self._lock:
             slots = self._slots_for(headers["key"].tobytes())
             self._header_by_slot["parent"][slots] = headers["parent"]
@@ -53,7 +56,9 @@ class RankedCatalogue(Catalogue):
             self._touch(slots[slots != 0])
 
     def cheapest(self, segments: Sequence[Segment]) -> Segment:
-        """Of one drive's sealed segments, oldest first, the one with the least to keep."""
+        """Returns the segment with the least to keep, from one drive's sealed ones, oldest
+        first.
+        """
         numbers = np.array([segment.number for segment in segments])
         while True:
             with self._lock:  # in steps, as lookups wait for this lock
@@ -75,7 +80,10 @@ class RankedCatalogue(Catalogue):
         return key_by_slot.take(np.concatenate((slots[here[slots]], evicted))).tobytes()
 
     def live_records(self, segment: Segment) -> Headers:
-        """In the order of the file. A doomed segment does not go for room, so there it is all."""
+        """Returns the records that a reclaim must move, in the order of the file.
+
+        A condemned segment is not reclaimed to free room, so even its unranked blocks are moved.
+        """
         with self._lock:
             slots = self._slots_of(segment)
             kept = (self._rank_by_slot[slots] != 0) | segment.condemned

@@ -52,7 +52,10 @@ def _index(segment: DiskSegment) -> Headers | None:
 
 
 def _salvage(segment: DiskSegment) -> tuple[Headers, int]:
-    """Its whole records and the number of others. It is sealed, to spare the next start this."""
+    """Scans a segment that has no index, and returns its intact records and the count of the rest.
+
+    It then writes the index, so that the next start need not scan again.
+    """
     scan = seg.scan(segment.read, segment, tolerated=(OSError,))
     whole = scan.whole
     try:

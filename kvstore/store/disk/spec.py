@@ -8,6 +8,8 @@ from kvstore.base.units import format_size, parse_size
 
 
 class DiskSpec(NamedTuple):
+    """One value of --disk: a folder, and how much the disk tier may store in it."""
+
     folder: Path
     capacity_bytes: int
 

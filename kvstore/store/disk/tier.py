@@ -31,6 +31,12 @@ _REQUEST_BYTES = 4 << 20
 
 
 class DiskTier:
+    """The `LowerTier` on local drives, with one catalogue for them all.
+
+    It recovers earlier segments when it is made, and runs a reclaiming thread for each drive. The
+    lock guards only the counts by which a write picks its drive. Each `Drive` has its own lock.
+    """
+
     linger_s = 0.0
     read_bytes = _REQUEST_BYTES
     readable = True
@@ -43,7 +49,7 @@ class DiskTier:
         retention: Retention | None = None,
         budget_fraction: float = 1.0,
     ) -> None:
-        """Tenants share a drive's budget."""
+        """`budget_fraction` is this tenant's fraction of each drive's write budget."""
         self.counts = TierCounters()
         self.catalogue = RankedCatalogue(policy, retention or Retention())
         self._drives = [
@@ -89,8 +95,8 @@ class DiskTier:
             return WriteOutcome.GIVEN_UP
         try:
             headers["checksum"] = seg.checksums(headers, blocks)
-            # Asked now, the checksums are of the true bytes. So if the memory is reused in the
-            # write, not even a restart that finds the record will serve it.
+            # If the memory is still intact here, the checksums are of the right bytes. So if it is
+            # reused during the write, the record fails its checksum, even after a restart.
             whole = intact() and drive.append(headers, blocks, intact, moving=False)
             return WriteOutcome.WRITTEN if whole else WriteOutcome.TRY_AGAIN
         except NoRoomError:
@@ -149,14 +155,17 @@ class DiskTier:
         return drive.budget.left_bytes - self._promised_bytes[drive] >= size_bytes
 
     def _pick_drive(self, size_bytes: int) -> Drive | None:
-        """In proportion to size, so that all age alike. A stuck drive gets only its depth."""
+        """Spreads writes in proportion to size, so that all drives keep blocks equally long.
+
+        A drive whose queue is full, such as a stuck one, is picked only if every drive's is.
+        """
         with self._lock:
             able = [d for d in self._drives if not d.paused and self._affords(d, size_bytes)]
             if not able:
                 return None
             loads = self._load_by_drive
             drive = min(able, key=lambda each: (self._writes[each] >= _QUEUE_DEPTH, loads[each]))
-            # One that was left out makes up for no more than a moment.
+            # A drive that was paused catches up by at most a 64th of its size.
             recent = max(loads.values()) - 1 / 64
             loads[drive] = max(loads[drive], recent) + size_bytes / drive.capacity_bytes
             self._writes[drive] += 1

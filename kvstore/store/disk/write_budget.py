@@ -7,7 +7,11 @@ _DAY_S = 86_400
 
 
 class WriteBudget:
-    """It holds at most a day's writes, and fills again evenly over a day."""
+    """A token bucket that limits a drive's wear. It holds a day's writes and refills over a day.
+
+    `Drive` spends from it under its own lock. Readers need none, as `spent` is replaced in one
+    step.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""NIXL's agent, with errors that name their fix. Not for two threads at once."""
+"""A thin wrapper around NIXL's agent, whose errors say how to fix them."""
 
 import ctypes
 import importlib
@@ -21,7 +21,7 @@ _IDLE_POLL_US = 100_000
 
 
 class UcxError(ConnectionError):
-    pass
+    """UCX is missing or has failed. Callers treat this as they do any broken connection."""
 
 
 def find_library() -> str:
@@ -35,7 +35,11 @@ def find_library() -> str:
 
 
 class Agent:
-    """One that `serves` answers by a thread of its own. Otherwise bytes move while it is polled."""
+    """One NIXL agent, for a client's `StagingPool` or a shard's `RegistrationProcess`.
+
+    An agent that `serves` answers peers from a thread of its own. Any other moves bytes only while
+    `is_done` is polled. It has no lock, so only one thread may use it at a time.
+    """
 
     def __init__(self, loopback: bool, serves: bool) -> None:
         # NIXL brings a libnl and also loads the system's. Unless that comes first, the two are
@@ -62,7 +66,7 @@ class Agent:
         self._host_bytes = 0
 
     def register(self, address: int, size_bytes: int, gpu: int | None = None) -> None:
-        """For good."""
+        """Registers memory for transfers. It stays registered until the process ends."""
         shortfall = memlock_shortfall(self._host_bytes + size_bytes) if gpu is None else None
         with _failing(f"register {format_size(size_bytes)}", shortfall or "see `kvstore doctor`"):
             place = np.array([[address, size_bytes, gpu or 0]], np.int64)
@@ -70,7 +74,9 @@ class Agent:
         self._host_bytes += size_bytes if gpu is None else 0
 
     def metadata(self) -> bytes:
-        """Its address, and the keys to all that it has registered."""
+        """Returns what a peer needs: this agent's address, and the keys to its registered
+        memory.
+        """
         return bytes(self._agent.getLocalMD())
 
     def add_peer(self, metadata: bytes) -> str:
@@ -104,7 +110,7 @@ class Agent:
             return bool(self._agent.getXferStatus(handle) == self._nixl.NIXL_SUCCESS)
 
     def release(self, handle: int) -> None:
-        """This does not stop a transfer: its bytes still land."""
+        """Frees the handle. This does not stop the transfer, whose bytes still arrive."""
         self._agent.releaseXferReq(handle)
 
     def _kind(self, gpu: int | None) -> Any:

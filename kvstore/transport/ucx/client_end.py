@@ -1,4 +1,4 @@
-"""The client's end: a few slots in flight, while the caller's buffers are copied to or from one."""
+"""The client's end of the `ucx` transport."""
 
 import ipaddress
 import logging
@@ -34,7 +34,11 @@ _log = logging.getLogger("kvstore.client")
 
 
 class UcxClientEnd:
-    """Its frames go by the TCP port."""
+    """The `ClientEnd` that reads and writes a shard's arena with one-sided UCX transfers.
+
+    Frames go over the TCP port. Payload passes through staging buffers: a few are in flight while
+    the caller's bytes are copied to or from another. The `StagingPool` does all the locking.
+    """
 
     name = "ucx"
 

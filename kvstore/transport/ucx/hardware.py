@@ -14,7 +14,7 @@ _CAP_IPC_LOCK = 1 << 14
 
 
 def rdma_ports(root: Path = Path("/")) -> dict[str, bool]:
-    """Whether each is active, by a name like mlx5_0:1."""
+    """Returns whether each RDMA port is active, by a name like mlx5_0:1."""
     return {
         f"{state.parents[2].name}:{state.parent.name}": state.read_text().startswith("4:")
         for state in sorted(root.glob("sys/class/infiniband/*/ports/*/state"))
@@ -22,7 +22,7 @@ def rdma_ports(root: Path = Path("/")) -> dict[str, bool]:
 
 
 def has_rdma(root: Path = Path("/")) -> bool:
-    """A container may see its host's ports, and not be given their devices."""
+    """Also checks for a device file, since a container may see ports that it cannot use."""
     return any(rdma_ports(root).values()) and any(root.glob("dev/infiniband/uverbs*"))
 
 
@@ -45,7 +45,10 @@ def memlock_shortfall(needed_bytes: int, root: Path = Path("/")) -> str | None:
 
 
 def rdma_variables() -> dict[str, str]:
-    """What keeps UCX on an RDMA device between two processes of one host, unless it is told."""
+    """Returns the variables that make UCX use RDMA even between two processes of one host.
+
+    Values that the user has set are kept.
+    """
     first = next(name for name, active in rdma_ports().items() if active)
     chosen = {"UCX_TLS": "ib,cuda_copy", "UCX_NET_DEVICES": first}
     return {name: os.environ.get(name, value) for name, value in chosen.items()}

@@ -26,7 +26,11 @@ _SLOWEST_PINNING_BYTES_PER_S = 100e6
 
 
 class RegistrationProcess:
-    """Open once it is made. It closes by itself if the shard dies."""
+    """A child process that has one arena registered with UCX. `ArenaRegistration` owns it.
+
+    Its `key` works as soon as the constructor returns. The process ends by itself if the shard
+    dies.
+    """
 
     def __init__(self, descriptor: int, loopback: bool) -> None:
         self._socket, theirs = socket.socketpair()
@@ -38,7 +42,8 @@ class RegistrationProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,  # where UCX logs
                 env={n: v for n, v in os.environ.items() if not n.startswith(("KVSTORE_", "AWS_"))},
-                start_new_session=True,  # it serves through the stop that Ctrl-C begins
+                # Ctrl-C must not reach it, because clients still use it while the shard stops.
+                start_new_session=True,
             )
         within_s = _START_S + os.fstat(descriptor).st_size / _SLOWEST_PINNING_BYTES_PER_S
         try:
@@ -55,7 +60,7 @@ class RegistrationProcess:
         return self._process.poll() is None
 
     def close(self) -> None:
-        """Once this returns, its key opens nothing."""
+        """Kills the process. Once this returns, no client can use its key."""
         self._process.kill()
         self._process.wait()
         self._socket.close()

@@ -1,4 +1,8 @@
-"""The shard's end. It hands out a key with each grant, and changes the key to cut a writer off."""
+"""The shard's end of the `ucx` transport.
+
+The shard sends a remote key with each lease or reservation, and replaces the key to cut a writer
+off.
+"""
 
 import logging
 import threading
@@ -19,7 +23,11 @@ _log = logging.getLogger("kvstore.shard")
 
 
 class ArenaRegistration:
-    """One arena's: one that is open, and for a moment the one that it replaces."""
+    """Keeps one arena's `RegistrationProcess` running for the sessions, and replaces it.
+
+    `_opening` guards which process is the current one. `_replacing` lets one replacement run at a
+    time, during which the old process lives on for a moment.
+    """
 
     def __init__(self, arena: Arena, loopback: bool) -> None:
         self._arena = arena
@@ -39,7 +47,10 @@ class ArenaRegistration:
             return self._open
 
     def retire(self, process: RegistrationProcess) -> None:
-        """Returns once it is closed. Writers that were cut off together share one replacement."""
+        """Replaces the process, and returns once it has ended.
+
+        Writers that are cut off at the same time cause only one replacement.
+        """
         with self._replacing:
             try:
                 if process.is_open:
@@ -65,7 +76,7 @@ class ArenaRegistration:
 
 
 class UcxShardEnd:
-    """One for each connection, which came in by the TCP port."""
+    """The `ShardEnd` of one session that came in by the TCP port and asked for UCX."""
 
     name = "ucx"
 
@@ -96,7 +107,7 @@ class UcxShardEnd:
 
 
 class UcxAccess:
-    """Whether this shard's clients may use UCX, and the gates to its arenas."""
+    """Decides whether a shard's clients may use UCX, and gives their sessions a `UcxShardEnd`."""
 
     def __init__(self, arenas: list[Arena], loopback: bool, allowed: bool) -> None:
         self._registrations = {
@@ -106,7 +117,7 @@ class UcxAccess:
         self.has_rdma = allowed and not loopback and has_rdma()
 
     def open_all(self) -> None:
-        """Otherwise a gate opens for its first client."""
+        """Registers every arena now. Otherwise an arena is registered for its first UCX client."""
         with ThreadPoolExecutor() as threads:
             list(threads.map(ArenaRegistration.current, self._registrations.values()))
 

@@ -1,7 +1,8 @@
-"""A client process's agent and its registered slots.
+"""A client process's UCX agent, and the registered buffers through which its payload passes.
 
-A transfer cannot be called back: one that timed out lands when its shard wakes. So transfers only
-ever touch slots, and a slot is reused only after its transfer has ended, one way or the other.
+A transfer cannot be cancelled: one that timed out still completes when its shard wakes. So
+transfers touch only staging buffers and never the caller's, and a staging buffer is reused only
+after its transfer has completed or failed.
 """
 
 import mmap
@@ -21,14 +22,16 @@ from kvstore.transport.ucx.agent import Agent, UcxError
 from kvstore.wire.deadline import Deadline
 
 STAGING_BUFFER_BYTES = 4 << 20
-# In host memory, and again on each GPU. They are made as they are needed.
+# The limit applies to host memory and to each GPU. Buffers are made as they are needed.
 MAX_STAGING_BUFFERS = 64
-# So that a frozen shard leaves enough for the others.
+# This keeps a frozen shard from taking the buffers that the other shards need.
 _MAX_BUFFERS_PER_SHARD = 16
 
 
 @dataclass(eq=False)
 class StagingBuffer:
+    """A piece of host or GPU memory that is registered with UCX, for one transfer at a time."""
+
     memory: Any  # a memoryview, or a tensor of bytes on `device`
     address: int
     device: Any = None
@@ -40,6 +43,10 @@ class StagingBuffer:
 
 @dataclass(eq=False)
 class _Peer:
+    """A shard's agent that ours is connected to, with the calls and transfers that still
+    need it.
+    """
+
     name: str
     calls: set[object] = field(default_factory=set)
     transfers: int = 0
@@ -48,22 +55,26 @@ class _Peer:
 
 @dataclass(eq=False)
 class Transfer:
+    """A read or write that has been started between a staging buffer and a shard's arena."""
+
     peer: _Peer
     buffer: StagingBuffer
     handle: int
 
 
 class StagingPool:
-    """Safe to share between threads."""
+    """The one UCX agent of a client process and its staging buffers, for every `UcxClientEnd`.
+
+    The lock guards the agent, the peers and the lists of buffers.
+    """
 
     def __init__(self, loopback: bool) -> None:
         self._agent = Agent(loopback, serves=False)
         self._lock = threading.Lock()
         self._peers: dict[bytes, _Peer] = {}  # by metadata
         self._kept: dict[object, _Peer] = {}  # by user
-        self._buffers: dict[Any, list[StagingBuffer]] = defaultdict(
-            list
-        )  # by device, as is the next
+        # All buffers, and the free ones, by device.
+        self._buffers: dict[Any, list[StagingBuffer]] = defaultdict(list)
         self._free: dict[Any, list[StagingBuffer]] = defaultdict(list)
         self._ended: list[Transfer] = []
 
@@ -73,7 +84,7 @@ class StagingPool:
 
     @contextmanager
     def connect(self, user: object, metadata: bytes, deadline: Deadline) -> Iterator[_Peer]:
-        """The agent that `user`'s shard names now. It is kept until that names another."""
+        """Yields the peer that `metadata` describes, and keeps it until `user` names another."""
         with self._locked(deadline):
             self._sweep()
             if not (peer := self._peers.get(metadata)):
@@ -91,7 +102,7 @@ class StagingPool:
             self._sweep()
 
     def acquire(self, peer: _Peer, device: Any, deadline: Deadline) -> StagingBuffer | None:
-        """For a transfer with that peer, or None while there is none to spare."""
+        """Returns a buffer for a transfer with the peer, or None while there is none to spare."""
         with self._locked(deadline):
             self._reclaim()
             if peer.transfers >= _MAX_BUFFERS_PER_SHARD or not self._ensure_free_buffer(device):
@@ -106,7 +117,7 @@ class StagingPool:
     def start(
         self, peer: _Peer, buffer: StagingBuffer, places: Extents, write: bool, deadline: Deadline
     ) -> Transfer:
-        """Between the start of the slot and those addresses, each with its length."""
+        """Starts a transfer between the buffer and `places`, which are addresses and lengths."""
         ours = places.copy()
         ours[:, 0] = buffer.address + places[:, 1].cumsum() - places[:, 1]
         with self._locked(deadline), self._tracking_failure(peer):
@@ -121,7 +132,7 @@ class StagingPool:
             return self._agent.is_done(transfer.handle)
 
     def end(self, transfer: Transfer) -> None:
-        """Its slot comes back once nothing can touch it any more."""
+        """Gives a transfer up. Its buffer is reused once UCX can no longer touch it."""
         self._ended.append(transfer)
 
     def can_stage_on(self, device: Any) -> bool:
@@ -129,7 +140,7 @@ class StagingPool:
             return bool(self._buffers[device]) or self._ensure_free_buffer(device)
 
     def _ensure_free_buffer(self, device: Any) -> bool:
-        """Whether a slot is free. Only the failure to make the first one raises."""
+        """Returns whether a buffer is free. Raises only if the device's first cannot be made."""
         if not self._free[device] and len(self._buffers[device]) < MAX_STAGING_BUFFERS:
             try:
                 buffer = _new_buffer(device)
