@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from hashlib import shake_128
 from unittest.mock import patch
 
@@ -15,6 +15,7 @@ import psutil
 import pytest
 from prometheus_client import REGISTRY
 
+from kvstore.client import Client
 from kvstore.client.buffers import HostBuffers
 from kvstore.transport.shm import ShmClientEnd
 from kvstore.transport.tcp import TcpClientEnd
@@ -181,6 +182,22 @@ def held(kind, method, after_calls=0):
             yield reached.is_set
         finally:
             go.set()
+
+
+@contextmanager
+def without_key(lost_key, *methods):
+    """The shard is asked for a key that it does not have, in place of this one."""
+
+    def hiding(call):
+        def hide(client, keys, *more, **named):
+            return call(client, [bytes(16) if k == lost_key else k for k in keys], *more, **named)
+
+        return hide
+
+    with ExitStack() as stack:
+        for name in methods:
+            stack.enter_context(patch.object(Client, name, hiding(getattr(Client, name))))
+        yield
 
 
 def sign_in(shard):

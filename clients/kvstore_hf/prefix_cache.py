@@ -12,15 +12,17 @@ from transformers import DynamicCache, LogitsProcessor, LogitsProcessorList
 
 import kvstore
 from kvstore.base.throttled_log import ThrottledLog
-from kvstore.engine.choice import Choice, affordable_wait_s
+from kvstore.engine.cost_model import LoadCostModel, affordable_wait_s
 from kvstore.engine.fp8 import NAME as FP8_NAME
 from kvstore.engine.fp8 import Fp8
-from kvstore.engine.transfers import Transfers
+from kvstore.engine.loader import Loader
+from kvstore.engine.runs import BlockFormat, Run
+from kvstore.engine.saver import Saver
 from kvstore_hf.identity import change_marker, fingerprint
 from kvstore_hf.layout import CACHE_ARGUMENT, Layout, ReloadedLayer
 from kvstore_hf.obstacles import find_obstacle
 
-_PATIENT_S = 60.0
+_LONG_WAIT_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,10 @@ class _Identity:
 
     space: kvstore.Namespace
     layout: Layout
-    transfers: Transfers
-    choice: Choice
+    format: BlockFormat
+    loader: Loader
+    saver: Saver
+    costs: LoadCostModel
 
 
 class PrefixCache:
@@ -89,16 +93,16 @@ class PrefixCache:
         load_s = time.perf_counter() - started
         loaded_tokens = cache.get_seq_length() - head_tokens
 
-        timer = _PrefillTimer(identity.choice, input_ids.shape[1] - cache.get_seq_length())
+        timer = _PrefillTimer(identity.costs, input_ids.shape[1] - cache.get_seq_length())
         processors = LogitsProcessorList([*(arguments.pop("logits_processor", None) or ()), timer])
         arguments |= {CACHE_ARGUMENT: cache, "logits_processor": processors}
         output = self._model.generate(input_ids, **arguments)
 
         sequence = output if isinstance(output, torch.Tensor) else output.sequences
         work_s = time.perf_counter() - started
-        wait_s = _PATIENT_S if self._always_load else affordable_wait_s(work_s)
+        wait_s = _LONG_WAIT_S if self._always_load else affordable_wait_s(work_s)
         saved_tokens = self._save(identity, sequence, cache, salt, wait_s)
-        loaded_bytes = loaded_tokens // self._block_tokens * identity.transfers.block_bytes
+        loaded_bytes = loaded_tokens // self._block_tokens * identity.format.stored_bytes
         self.last = Reuse(loaded_tokens, loaded_bytes, load_s, saved_tokens, head_tokens)
         return output
 
@@ -108,7 +112,7 @@ class PrefixCache:
 
     def save(self, input_ids: torch.Tensor, cache: DynamicCache, salt: str | None = None) -> int:
         """Stores the full blocks of `cache` that the tier lacks, and says how many tokens."""
-        return self._save(self._identify(), input_ids, cache, salt, _PATIENT_S)
+        return self._save(self._identify(), input_ids, cache, salt, _LONG_WAIT_S)
 
     def _identify(self) -> _Identity:
         with self._lock:
@@ -120,14 +124,17 @@ class PrefixCache:
                     f"{layout.name}/{FP8_NAME}" if self._fp8 else layout.name,
                     self._block_tokens,
                 )
-                transfers = Transfers(
-                    self._client,
-                    layout.layer_devices[0],
-                    layout.block_bytes,
-                    model=self._model.config.name_or_path,
-                    fp8=Fp8(layout.dtype, layout.block_bytes) if self._fp8 else None,
+                fp8 = Fp8(layout.dtype, layout.block_bytes) if self._fp8 else None
+                stored = BlockFormat(layout.block_bytes, fp8=fp8)
+                device, name = layout.layer_devices[0], self._model.config.name_or_path
+                self._identity = _Identity(
+                    space,
+                    layout,
+                    stored,
+                    Loader(self._client, device, stored.stored_bytes),
+                    Saver(self._client, device, stored.stored_bytes, name),
+                    LoadCostModel(self._always_load),
                 )
-                self._identity = _Identity(space, layout, transfers, Choice(self._always_load))
                 self._marker = marker
             return self._identity
 
@@ -135,42 +142,43 @@ class PrefixCache:
         self, identity: _Identity, input_ids: torch.Tensor, salt: str | None
     ) -> tuple[DynamicCache, int]:
         """With how many of its leading tokens were computed."""
-        choice, tokens = identity.choice, _only_sequence(input_ids)
+        costs, tokens = identity.costs, _only_sequence(input_ids)
         cache = DynamicCache(config=self._model.config)
         keys = identity.space.keys(tokens[:-1], salt)
-        if not (patience_s := choice.lookup_patience_s(len(tokens))):
+        if not (max_wait_s := costs.max_lookup_wait_s(len(tokens))):
             return cache, 0
         started = time.perf_counter()
-        keys = keys[: self._client.lookup(keys, deadline_s=patience_s)]
-        if (round_trip_s := time.perf_counter() - started) >= patience_s:
-            choice.note_late_lookup(round_trip_s)
-        head = int(len(keys) * choice.head_share())
+        keys = keys[: self._client.lookup(keys, deadline_s=max_wait_s)]
+        if (round_trip_s := time.perf_counter() - started) >= max_wait_s:
+            costs.note_late_lookup(round_trip_s)
+        head = int(len(keys) * costs.head_fraction())
         if not (
-            head or (keys and choice.worth_loading(len(keys) * self._block_tokens, round_trip_s))
+            head or (keys and costs.worth_loading(len(keys) * self._block_tokens, round_trip_s))
         ):
             return cache, 0
 
         rooms = identity.layout.new_rooms(len(tokens))
 
-        def scatter(block: int, window: torch.Tensor) -> None:
-            identity.layout.scatter(rooms, head + block, window)
+        def scatter(block: int, batch: torch.Tensor) -> None:
+            identity.layout.scatter(rooms, head + block, batch)
 
         # The tail may take as long as the whole prefix would to compute.
-        block_s = choice.allowance_s(self._block_tokens)
-        block_s = block_s and block_s * len(keys) / (len(keys) - head)
-        loading = identity.transfers.load(keys[head:], scatter, block_s)
+        allowance_s = costs.allowance_s(len(keys) * self._block_tokens)
+        loading = identity.loader.load([Run(identity.format, keys[head:], scatter)], allowance_s)
         if head_tokens := head * self._block_tokens:
-            self._prefill(input_ids[:, :head_tokens], rooms, choice)
-        moved = loading.result()
-        loaded_tokens = moved.blocks * self._block_tokens
-        choice.note_load(loaded_tokens, moved.seconds, moved.shortfall == "slow")
+            self._prefill(input_ids[:, :head_tokens], rooms, costs)
+        result = loading.result()
+        loaded_tokens = result.blocks * self._block_tokens
+        costs.note_load(loaded_tokens, result.seconds, result.shortfall == "slow")
         if held_tokens := head_tokens + loaded_tokens:
             cache.layers[:] = [ReloadedLayer(room, held_tokens) for room in rooms]
         return cache, head_tokens
 
-    def _prefill(self, input_ids: torch.Tensor, rooms: list[torch.Tensor], choice: Choice) -> None:
+    def _prefill(
+        self, input_ids: torch.Tensor, rooms: list[torch.Tensor], costs: LoadCostModel
+    ) -> None:
         """Into the start of the rooms."""
-        timer = _PrefillTimer(choice, input_ids.shape[1])
+        timer = _PrefillTimer(costs, input_ids.shape[1])
         cache = DynamicCache(config=self._model.config)
         cache.layers[:] = [ReloadedLayer(room, 0) for room in rooms]
         arguments: dict[str, Any] = {CACHE_ARGUMENT: cache, "use_cache": True}
@@ -196,21 +204,22 @@ class PrefixCache:
         if (first := self._client.lookup(keys, deadline_s=wait_s)) == len(keys):
             return 0
 
-        def gather(block: int, window: torch.Tensor) -> None:
-            layout.gather(cache, first + block, window)
+        def gather(block: int, batch: torch.Tensor) -> None:
+            layout.gather(cache, first + block, batch)
 
         parent = keys[first - 1] if first else None
-        saving = identity.transfers.save(keys[first:], parent, gather, until - time.monotonic())
+        run = Run(identity.format, keys[first:], gather, parent)
+        saving = identity.saver.save(run, until - time.monotonic())
         saving.released.wait()  # from here on the caller may change the cache
-        wait([saving.moved], max(until - time.monotonic(), 0))
+        wait([saving.ended], max(until - time.monotonic(), 0))
         return saving.stored_blocks * self._block_tokens
 
 
 class _PrefillTimer(LogitsProcessor):
     """The first logits end the prefill."""
 
-    def __init__(self, choice: Choice, tokens: int) -> None:
-        self._choice = choice
+    def __init__(self, costs: LoadCostModel, tokens: int) -> None:
+        self._costs = costs
         self._tokens = tokens
         self._started = time.perf_counter()
 
@@ -222,7 +231,7 @@ class _PrefillTimer(LogitsProcessor):
         if tokens := self._tokens:
             self._tokens = 0
             scores[0, 0].item()  # waits for the device
-            self._choice.note_prefill(tokens, time.perf_counter() - self._started)
+            self._costs.note_prefill(tokens, time.perf_counter() - self._started)
 
 
 def _only_sequence(input_ids: torch.Tensor) -> list[int]:

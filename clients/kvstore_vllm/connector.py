@@ -1,28 +1,40 @@
 """vLLM's hooks, each passed on to the scheduler's side or to a worker's."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
+from vllm.v1.worker.worker_base import WorkerBase
 
-from kvstore_vllm.messages import Plan, Report, Share
+from kvstore_vllm.groups import CacheGroups
+from kvstore_vllm.internals import calling_instance
+from kvstore_vllm.layout import RankCache
+from kvstore_vllm.loaded_weights import LoadedWeights
+from kvstore_vllm.messages import Plan, Report
 from kvstore_vllm.metrics import Counts, Metrics
-from kvstore_vllm.refusals import layer_specs, refuse_by_config
+from kvstore_vllm.refusals import refuse_by_config
 from kvstore_vllm.scheduler import SchedulerSide
 from kvstore_vllm.settings import Settings, reports_its_cache
-from kvstore_vllm.share import find_share, in_fp8
 from kvstore_vllm.worker import WorkerSide
 
 
-class KVStoreConnector(KVConnectorBase_V1):
-    """It is not `SupportsHMA`, so vLLM keeps whole pages for a model's sliding-window layers."""
+class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
+    """The class that vLLM loads. It makes one instance in its scheduler and one in each worker."""
 
     _scheduler: SchedulerSide
     _worker: WorkerSide
@@ -32,18 +44,22 @@ class KVStoreConnector(KVConnectorBase_V1):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         refuse_by_config(vllm_config)
-        page_tokens = layer_specs(kv_cache_config)[0].block_size
+        self._groups = CacheGroups(vllm_config, kv_cache_config)
         self._settings = Settings.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._sides: list[SchedulerSide | WorkerSide] = []
+        self._weights: LoadedWeights | None = None
+        self._failed_pages: set[int] = set()
         if role == KVConnectorRole.SCHEDULER:
+            outer = (calling_instance(MultiConnector) or self)._kv_transfer_config
             # A cache must never fail a request. The scheduler reads this after it has made us.
-            vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
-            self._scheduler = SchedulerSide(vllm_config, page_tokens, self._settings)
+            outer.kv_load_failure_policy = "recompute"
+            has_siblings = len(outer.kv_connector_extra_config.get("connectors", ())) > 1
+            self._scheduler = SchedulerSide(vllm_config, self._groups, self._settings, has_siblings)
             self._sides.append(self._scheduler)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
-        """Any layout will do. This runs before vLLM itself trips over a hybrid model's cache."""
+        """Any layout will do. vLLM calls this early, so it is the place to refuse a model."""
         refuse_by_config(vllm_config)
 
     @property
@@ -59,8 +75,8 @@ class KVStoreConnector(KVConnectorBase_V1):
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         self._scheduler.bind(kv_cache_manager)
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Share]) -> None:
-        self._scheduler.meet(share for _, share in sorted(metadata.items()))
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: object) -> None:
+        """A sibling's handshake is none of ours. vLLM's default would refuse pipeline stages."""
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.arrive(request)
@@ -88,6 +104,11 @@ class KVStoreConnector(KVConnectorBase_V1):
     ) -> tuple[bool, dict[str, Any] | None]:
         return False, self._scheduler.finish(request)
 
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.finish(request)
+
     def has_pending_push_work(self) -> bool:
         return self._scheduler.busy
 
@@ -95,7 +116,7 @@ class KVStoreConnector(KVConnectorBase_V1):
         return self._scheduler.holds_pages
 
     def reset_cache(self) -> bool:
-        self._scheduler.stop_sharing("its caches were reset, so its weights may have changed")
+        self._scheduler.doubt_weights()
         return True
 
     def get_kv_connector_stats(self) -> Counts | None:
@@ -104,28 +125,40 @@ class KVStoreConnector(KVConnectorBase_V1):
     # In a worker
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        config, groups = self._vllm_config, self._groups
+        vllm_worker = calling_instance(WorkerBase)
+        model = vllm_worker.get_model() if vllm_worker else None
         rank = get_tensor_model_parallel_rank()
-        share, paged = find_share(self._vllm_config, self._kv_cache_config, kv_caches, rank)
-        share, fp8 = in_fp8(share, self._kv_cache_config) if self._settings.fp8 else (share, None)
+        cache = RankCache(config, self._kv_cache_config, kv_caches, rank, model)
+        pages = cache.pages_by_group(groups, self._settings.fp8)
+        self._weights = self._weights or LoadedWeights(config, vllm_worker)
         self.shutdown()
-        model = self._vllm_config.model_config.model
-        reported = reports_its_cache(self._vllm_config)
-        self._worker = WorkerSide(self._settings.connect(), share, paged, model, reported, fp8)
+        self._worker = WorkerSide(
+            self._settings.connect(),
+            groups,
+            pages,
+            cache.layout(pages),
+            self._weights,
+            model=config.model_config.model,
+            reported=reports_its_cache(config, groups),
+        )
         self._sides.append(self._worker)
-
-    def get_handshake_metadata(self) -> Share:
-        return self._worker.share
 
     def bind_connector_metadata(self, connector_metadata: Plan) -> None:
         """Jobs start here, before the forward pass: `start_load_kv` comes only after it."""
         super().bind_connector_metadata(connector_metadata)
         self._worker.start(connector_metadata)
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        return None, self._worker.take_loaded_requests()
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        ended = self._worker.take_ended_loads()
+        self._failed_pages |= ended.failed_pages
+        return KVConnectorTransferResults(
+            finished_recving=ended.request_ids, failed_recving=ended.failed_request_ids
+        )
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._worker.take_failed_pages()
+        failed, self._failed_pages = self._failed_pages, set()
+        return failed
 
     def build_connector_worker_meta(self) -> Report | None:
         return self._worker.take_report()
@@ -151,3 +184,8 @@ class KVStoreConnector(KVConnectorBase_V1):
     @classmethod
     def build_prom_metrics(cls, *arguments: Any) -> Metrics:
         return Metrics(*arguments)
+
+
+# A `MultiConnector` finds its children's statistics only by their registered names.
+with suppress(ValueError):  # An operator's plugin has registered it already.
+    KVConnectorFactory.register_connector("KVStoreConnector", __name__, "KVStoreConnector")

@@ -25,16 +25,11 @@ _MEDIA_SETTINGS = (
 _ROPE_BY_LENGTH = re.compile(r'"(rope_)?type": "(dynamic|longrope|su)"')
 
 
-def find_namespace(config: VllmConfig, block_tokens: int) -> kvstore.Namespace:
-    started_ns = int(config.instance_id)  # vLLM's clock reading from before it loaded anything
-    models = [config.model_config]
+def namespace(config: VllmConfig, block_tokens: int) -> kvstore.Namespace:
+    """Its revision is left empty, because the weights can be replaced while the engine runs."""
     speculation = config.speculative_config
-    # A draft model's layers are in the same pages.
-    if speculation and speculation.draft_model_config:
-        models.append(speculation.draft_model_config)
-    revisions = {model.model: model for model in models}.values()
     settings = {
-        "models": [_settings(model) for model in models],
+        "models": [_settings(model) for model in _models(config)],
         "speculation": speculation and speculation.method,
         "dummy_weights": config.load_config.load_format == "dummy",
         "kv_dtype": config.cache_config.cache_dtype,
@@ -42,11 +37,22 @@ def find_namespace(config: VllmConfig, block_tokens: int) -> kvstore.Namespace:
     }
     return kvstore.Namespace(
         model=config.model_config.hf_config.model_type,
-        revision="+".join(_revision(model, started_ns) for model in revisions),
+        revision="",
         # A release may change what a page's bytes mean and not its shape.
         layout=f"vllm {vllm.__version__}/{sha256(_as_text(settings).encode()).hexdigest()}",
         block_tokens=block_tokens,
     )
+
+
+def revision(config: VllmConfig, loaded_ns: int) -> str:
+    """Names the files that the weights came from. They must not have changed since `loaded_ns`."""
+    models = {model.model: model for model in _models(config)}.values()
+    return "+".join(_revision(model, loaded_ns) for model in models)
+
+
+def started_ns(config: VllmConfig) -> int:
+    """vLLM's clock reading from before it loaded anything."""
+    return int(config.instance_id)
 
 
 def adapter_settings(config: VllmConfig) -> str:
@@ -61,10 +67,17 @@ def media_is_named_by_content(config: VllmConfig) -> bool:
     )
 
 
-def _revision(model: ModelConfig, started_ns: int) -> str:
+def _models(config: VllmConfig) -> list[ModelConfig]:
+    """A draft model's layers are in the same pages as the main model's."""
+    speculation = config.speculative_config
+    draft = speculation.draft_model_config if speculation else None
+    return [config.model_config, draft] if draft else [config.model_config]
+
+
+def _revision(model: ModelConfig, loaded_ns: int) -> str:
     source = model.model_weights or model.model
     if (path := Path(source)).exists():
-        return weights.loaded_fingerprint(path, started_ns)
+        return weights.loaded_fingerprint(path, loaded_ns)
     if "://" in source:
         commit = model.revision
     else:

@@ -1,24 +1,26 @@
-"""What the scheduler's side and the workers' say to each other. vLLM carries it; no KV is in it.
+"""What the scheduler's side and the workers say to each other. vLLM carries it; no KV is in it.
 
-At start each worker sends its `Share`. With each step the scheduler sends a `Plan`, and every
-worker answers every job in a later `Report`: a load once, a save twice (released, then moved).
+With each step the scheduler sends a `Plan`, and every worker answers every job in a later `Report`:
+a load once, and a save twice, first when it has released the pages and then when it has ended.
+
+Workers describe themselves in a report too. vLLM's handshake is not used, because a
+`MultiConnector` carries only one child's handshake and hands it to all the others.
 """
 
 from dataclasses import dataclass, field
 from typing import Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
 
-from kvstore.engine.transfers import Moved
+from kvstore.engine.runs import TransferResult
 
 
 @dataclass(frozen=True)
-class Share(KVConnectorHandshakeMetadata):
-    """The parts of each block that a worker holds. Of workers that hold the same, one saves."""
+class GroupLayout:
+    """The parts of one group's blocks that a worker holds. Of workers with the same, one saves."""
 
     parts: tuple[str, ...]
     block_bytes: int
@@ -26,28 +28,71 @@ class Share(KVConnectorHandshakeMetadata):
 
 
 @dataclass(frozen=True)
-class Load:
-    job: int
-    request_id: str
+class RankLayout:
+    """One worker's parts, by the index of their group. `order` sorts the workers of an engine."""
+
+    order: tuple[list[str], int]
+    groups: dict[int, GroupLayout]
+
+
+@dataclass(frozen=True)
+class WeightsName:
+    """What a worker holds now, if not the weights that it started with. One of the two is set."""
+
+    revision: str = ""
+    checksum: str = ""
+
+
+AS_STARTED = WeightsName()
+
+
+@dataclass(frozen=True)
+class Description:
+    """A worker's answer to `Plan.describe`. `weights` is None if it cannot tell which it holds."""
+
+    layout: RankLayout
+    weights: WeightsName | None
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive pages of one group, and a key for each block of them."""
+
+    group: int
     keys: list[bytes]
     pages: list[int]
-    # Leading pages that the engine's own prefix cache supplied, and that others may be reading.
-    kept_pages: int
-    block_s: float | None
+    # Leading pages that are left alone: the engine has them already, or they are outside a window.
+    skipped_pages: int = 0
+
+
+@dataclass(frozen=True)
+class Load:
+    """Fills a request's pages. `blocks` is how many blocks of its prefix that adds."""
+
+    job: int
+    request_id: str
+    spans: list[Span]
+    blocks: int
+    allowance_s: float | None
 
 
 @dataclass(frozen=True)
 class Save:
+    """Stores `blocks` blocks of a chain, or one checkpoint, after the block `parent`."""
+
     job: int
-    keys: list[bytes]
+    spans: list[Span]
+    blocks: int
     parent: bytes | None
-    pages: list[int]
+    # For a checkpoint, on a worker that saves no chain itself: a part that another worker saves.
+    parent_part: str | None = None
 
 
 @dataclass
 class Plan(KVConnectorMetadata):
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
+    describe: bool = False
     # No request can run until a load ends.
     idle: bool = False
 
@@ -55,7 +100,15 @@ class Plan(KVConnectorMetadata):
 @dataclass
 class Report(KVConnectorWorkerMetadata):
     released: list[int] = field(default_factory=list)
-    moved: list[tuple[int, Moved]] = field(default_factory=list)
+    ended: list[tuple[int, TransferResult]] = field(default_factory=list)
+    descriptions: list[Description] = field(default_factory=list)
+    # Something wrote to the weights. The worker refuses every job until it is asked to describe.
+    weights_written: bool = False
 
     def aggregate(self, other: Self) -> "Report":
-        return Report(self.released + other.released, self.moved + other.moved)
+        return Report(
+            self.released + other.released,
+            self.ended + other.ended,
+            self.descriptions + other.descriptions,
+            self.weights_written or other.weights_written,
+        )

@@ -17,6 +17,7 @@ _TOTALS = {
     "loaded_bytes": "Bytes loaded from kvstore.",
     "saved_tokens": "Tokens handed to kvstore and stored there.",
     "saved_bytes": "Bytes handed to kvstore and stored there.",
+    "saved_checkpoints": "Checkpoints of windows or recurrent state that kvstore stored.",
     "returned_tokens": "Of the saved tokens, those that kvstore asked for as vLLM dropped them.",
     "overwritten_tokens": "Tokens that kvstore asked for too late.",
     "time_saved_seconds": "Estimated prefill time that loads saved, less their own time.",
@@ -62,6 +63,8 @@ class Counts(KVConnectorStats):
 
 
 class Metrics(KVConnectorPromMetrics):
+    """Turns the engines' `Counts` into Prometheus counters, in vLLM's API server."""
+
     def __init__(self, config: VllmConfig, *arguments: Any) -> None:
         super().__init__(config, *arguments)
         self._name_replicas(config)

@@ -1,60 +1,45 @@
-"""Engines whose state is more than pages of K and V for each token are refused at start."""
+"""What the connector does not know to be safe to share, found at start and named in the error."""
 
 from vllm.config import VllmConfig
-from vllm.v1 import kv_cache_interface
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 
-# Kinds of spec and of manager, by exact name: a subclass may keep or drop state in its own ways.
-_SUPPORTED = ("Attention", "FullAttention", "MLAAttention")
-_BIDIRECTIONAL = "bidirectional attention, where KV depends on later tokens"
-_FEATURES = {
-    "ChunkedLocalAttention": "chunked local attention in every layer",
-    "Mamba": "Mamba or linear-attention layers",
-    "SlidingWindow": "sliding-window attention in every layer",
-}
+BIDIRECTIONAL = "bidirectional attention, where KV depends on later tokens"
+# Layers that have a KV cache although they attend to later tokens.
+_BIDIRECTIONAL_LAYERS = {"PrefillPrefixLMAttention", "EncoderOnlyAttention"}
 
 
 class UnsupportedModelError(ValueError):
     """The engine's state cannot be shared safely. The message names the feature."""
 
-    def __init__(self, feature: str) -> None:
-        super().__init__(
-            f"kvstore does not support {feature}: serve this model without --kv-transfer-config"
-        )
+    def __init__(
+        self, feature: str, remedy: str = "serve this model without --kv-transfer-config"
+    ) -> None:
+        super().__init__(f"kvstore does not support {feature}: {remedy}")
 
 
 def refuse_by_config(config: VllmConfig) -> None:
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
+    prefix_lm_scheduler = "PrefixLM" in str(config.scheduler_config.scheduler_cls)
     features = {
-        _FEATURES["Mamba"]: model.is_hybrid or model.is_attention_free,
-        _BIDIRECTIONAL: config.attention_config.use_non_causal,
+        BIDIRECTIONAL: config.attention_config.use_non_causal or prefix_lm_scheduler,
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
-        "context parallelism": (
-            parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
-        ),
-        "weight updates while serving": config.weight_transfer_config is not None,
+        "prefill context parallelism": config.parallel_config.prefill_context_parallel_size > 1,
     }
     for feature, present in features.items():
         if present:
             raise UnsupportedModelError(feature)
 
 
-def layer_specs(cache: KVCacheConfig) -> list[AttentionSpec]:
-    """The kinds of layer in the cache, all of which are supported."""
-    specs, kinds = [], []
-    for group in cache.kv_cache_groups:
-        # In vLLM 0.32 a spec says which pages are kept. In 0.35 the group's manager does.
-        if hasattr(group, "manager_cls"):
-            specs += group.kv_cache_specs.values()
-            kinds.append(group.manager_cls.__name__.removesuffix("Manager"))
-        else:
-            specs += kv_cache_interface.iter_layer_specs(group.kv_cache_spec)
-    for kind in (*kinds, *(type(spec).__name__.removesuffix("Spec") for spec in specs)):
-        if kind not in _SUPPORTED:
-            raise UnsupportedModelError(_FEATURES.get(kind, f"layers with a {kind} cache"))
-    if any(getattr(spec, "non_causal", False) for spec in specs):
-        raise UnsupportedModelError(_BIDIRECTIONAL)
-    if (groups := len(cache.kv_cache_groups)) != 1:
-        raise UnsupportedModelError(f"a KV cache of {groups} groups of layers")
-    return specs
+def refuse_by_layer(layer: object) -> None:
+    if _BIDIRECTIONAL_LAYERS & {kind.__name__ for kind in type(layer).__mro__}:
+        raise UnsupportedModelError(BIDIRECTIONAL)
+
+
+def reason_not_to_share(config: VllmConfig) -> str | None:
+    """Why this engine, which can serve with the connector, must compute every prompt whole."""
+    model = config.model_config
+    if model.runner_type == "pooling" and not model.is_prefix_caching_supported:
+        return "its pooling reads every token's hidden state, and kvstore stores only KV"
+    if config.aux_output_config.enabled:
+        return "it returns each token's routed experts, and kvstore stores only KV"
+    return None

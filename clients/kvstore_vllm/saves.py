@@ -1,195 +1,182 @@
-"""Decides what is saved: computed blocks that the tier wants, at once or when vLLM drops them."""
+"""Saves for a model with only full attention: blocks that the tier wants, now or when dropped."""
 
-from collections.abc import Callable
+import math
+from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import groupby, takewhile
 
-from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
-
 import kvstore
-from kvstore.engine.transfers import Moved
-from kvstore_vllm.jobs import Jobs, Release
-from kvstore_vllm.messages import Save
-from kvstore_vllm.metrics import Counts
-from kvstore_vllm.own_cache import Block, OwnCache
-from kvstore_vllm.prefixes import Prefixes
-from kvstore_vllm.settings import pages_per_block, reports_its_cache
-from kvstore_vllm.turn import Turn
+from kvstore.engine.runs import TransferResult
+from kvstore_vllm.context import Context
+from kvstore_vllm.engine_cache import Block, EngineCacheTracker
+from kvstore_vllm.jobs import Release
+from kvstore_vllm.lookups import Prefix
 
 
-class Saves:
-    """An engine that does not report its cache saves all that the tier lacks."""
+@dataclass(eq=False)
+class _Progress:
+    """How far one request's saves and reports have come."""
 
-    def __init__(
-        self,
-        config: VllmConfig,
-        manager: KVCacheManager,
-        jobs: Jobs,
-        prefixes: Prefixes,
-        counts: Counts,
-        page_tokens: int,
-    ) -> None:
-        self.block_bytes = self.queued_tokens = 0
-        self.last_was_whole = True
-        self._config = config
-        self._manager = manager
-        self._jobs = jobs
-        self._prefixes = prefixes
-        self._counts = counts
-        self._page_tokens = page_tokens
-        self._block_pages = pages_per_block(page_tokens)
-        self._block_tokens = self._block_pages * page_tokens
-        self._cache: OwnCache | None = None
-        self._planned: list[Save] = []
+    # The request's computed tokens when it last began to run. They may be of a step yet to end.
+    admitted_tokens: int | None = None
+    local_blocks: int = 0
+    saved_blocks: int = 0
+    ended_short: bool = False
+    # How many leading blocks the tier has been told of, and how many the tracker has.
+    told_blocks: int = 0
+    tracked_blocks: int = 0
+    told_preemptions: int = 0
+    # Which of the prompt's blocks the tier wants.
+    wanted: Future[list[bool]] | None = None
+
+
+class ChainSaves:
+    """Plans the saves of every request, one step after their blocks are computed.
+
+    With a `replica` it tells the tier what vLLM's own cache holds, and the tier says which blocks
+    it wants. Without one it saves every block that the tier lacks.
+    """
+
+    def __init__(self, context: Context, replica: kvstore.Replica | None) -> None:
+        self._context = context
+        self._block_tokens = context.groups.block_tokens
+        self._group = context.groups.chained[0]
+        self._progress: dict[Prefix, _Progress] = {}
+        self.tracker: EngineCacheTracker | None = None
+        if replica:
+            step_pages = self._in_pages(context.config.scheduler_config.max_num_batched_tokens)
+            pool = context.manager.block_pool
+            self.tracker = EngineCacheTracker(pool, replica, step_pages, self._give_back)
 
     @property
     def busy(self) -> bool:
-        return self._cache is not None and self._cache.busy
+        return self.tracker is not None and self.tracker.busy
 
-    def report_to(self, replica: kvstore.Replica) -> None:
-        if reports_its_cache(self._config):
-            step_pages = self._in_pages(self._config.scheduler_config.max_num_batched_tokens)
-            pool = self._manager.block_pool
-            self._cache = self._prefixes.held = OwnCache(pool, replica, step_pages, self._give_back)
-
-    def can_save(self, turn: Turn) -> bool:
-        saves = self._config.kv_transfer_config.is_kv_producer
-        return bool(saves and turn.chain and self._prefixes.space)
-
-    def pages(self, turn: Turn, first: int, stop: int) -> list[KVCacheBlock]:
-        [pages] = self._manager.get_blocks(turn.request.request_id).blocks
-        return list(pages[first * self._block_pages : stop * self._block_pages])
-
-    def make_room(self, tokens: int) -> bool:
+    def make_room(self, tokens: int, queued_tokens: int) -> bool:
         """Whether vLLM can take pages for so many now, and overwrite none that the tier wants."""
-        queued_pages = self._in_pages(self.queued_tokens)
-        return not self._cache or self._cache.clear(self._in_pages(tokens), queued_pages)
+        if self.tracker is None:
+            return True
+        return self.tracker.clear(self._in_pages(tokens), self._in_pages(queued_tokens))
 
-    def begin(self, turn: Turn, load_tokens: int) -> None:
-        """Each time that it is admitted."""
-        turn.noted_blocks = 0
-        if not turn.wanted:
-            self._report(turn, load_tokens)
+    def prepare(self, prefix: Prefix, reused_tokens: int) -> None:
+        """A chain can be saved wherever a step ends, so there is nothing to arrange."""
 
-    def advance(self, turn: Turn) -> None:
-        stop = self._computed_blocks(turn)
-        if stop and self._note(turn, stop) and not turn.save_ended_short:
-            self._save(turn, stop)
+    def admit(self, prefix: Prefix, local_tokens: int, load_tokens: int) -> None:
+        """vLLM admits a request again after its load, and after each preemption."""
+        progress = self._progress.setdefault(prefix, _Progress())
+        progress.admitted_tokens, progress.tracked_blocks = None, 0
+        progress.local_blocks = local_tokens // self._block_tokens
+        if prefix.found:
+            progress.saved_blocks = min(progress.saved_blocks, prefix.found.blocks)
+        if not progress.wanted:
+            self._report(prefix, progress, load_tokens)
 
-    def finish(self, turn: Turn) -> None:
-        if stop := self._computed_blocks(turn):
-            # The books may have given up another request's copy of a block.
-            booked = takewhile(self._prefixes.held.__contains__, self._keys(turn))
-            turn.noted_blocks = min(turn.noted_blocks, len(list(booked)))
-            self._note(turn, stop)
-            if stop > turn.told_blocks:
-                self._report(turn)
-            self._save(turn, stop)
-        if cache := self._cache:
-            told = self._keys(turn)[: turn.told_blocks]
-            if never_computed := [key for key in told if key not in cache]:
-                cache.replica.drop(never_computed)
+    def advance(self, prefix: Prefix, step_tokens: int) -> None:
+        """The request is in the step that vLLM is planning."""
+        progress = self._progress[prefix]
+        if progress.admitted_tokens is None:
+            progress.admitted_tokens = prefix.state.request.num_computed_tokens
+        elif stop := self._computed_blocks(prefix, progress):
+            answered = self._track(prefix, progress, stop)
+            if answered and not progress.ended_short:
+                self._save(prefix, progress, stop)
 
-    def take(self) -> list[Save]:
-        if cache := self._cache:
-            self.make_room(0)
-            self._counts.add("overwritten_tokens", cache.lost_blocks * self._block_tokens)
-            cache.lost_blocks = 0
-        planned, self._planned = self._planned, []
-        return planned
+    def finish(self, prefix: Prefix) -> bool:
+        """Whether all of the request's saves so far have succeeded."""
+        progress = self._progress.pop(prefix, _Progress())
+        if stop := self._computed_blocks(prefix, progress):
+            # The tracker may have given up another request's copy of a block.
+            tracked = list(takewhile(prefix.held.__contains__, prefix.keys()))
+            progress.tracked_blocks = min(progress.tracked_blocks, len(tracked))
+            self._track(prefix, progress, stop)
+            if stop > progress.told_blocks:
+                self._report(prefix, progress)
+            self._save(prefix, progress, stop)
+        if self.tracker is not None:
+            told = prefix.keys()[: progress.told_blocks]
+            if never_computed := [key for key in told if key not in self.tracker]:
+                self.tracker.replica.drop(never_computed)
+        return not progress.ended_short
 
-    def _computed_blocks(self, turn: Turn) -> int:
-        """The full ones that steps which have ended computed."""
-        tokens: int = turn.request.num_computed_tokens - turn.request.num_in_flight_tokens
-        if (
-            turn.admitted_tokens is None
-            or tokens <= turn.admitted_tokens
-            or not self.can_save(turn)
-        ):
+    def end_step(self, queued_tokens: int) -> None:
+        if self.tracker is not None:
+            self.make_room(0, queued_tokens)
+            lost_tokens = self.tracker.take_lost_blocks() * self._block_tokens
+            self._context.counts.add("overwritten_tokens", lost_tokens)
+
+    def close(self) -> None:
+        """Only jobs hold pages for a chain, and they release them."""
+
+    def _computed_blocks(self, prefix: Prefix, progress: _Progress) -> int:
+        """The whole blocks that were computed by steps which have ended."""
+        request = prefix.state.request
+        tokens: int = request.num_computed_tokens - request.num_in_flight_tokens
+        if progress.admitted_tokens is None or tokens <= progress.admitted_tokens:
             return 0
-        return tokens // self._block_tokens
+        return self._context.groups.settled_blocks(tokens) if prefix.chain else 0
 
-    def _keys(self, turn: Turn) -> list[bytes]:
-        return turn.chain.keys()[: self._prefixes.most_blocks] if turn.chain else []
-
-    def _report(self, turn: Turn, load_tokens: int = 0) -> None:
-        if self._cache and (keys := self._keys(turn)):
-            local_blocks = turn.local_tokens // self._block_tokens
-            loaded_blocks = -(-load_tokens // self._block_tokens)
-            answer = self._cache.replica.use(
-                keys, local_blocks, loaded_blocks, told_blocks=turn.told_blocks
+    def _report(self, prefix: Prefix, progress: _Progress, load_tokens: int = 0) -> None:
+        if self.tracker is not None and (keys := prefix.keys()):
+            loaded_blocks = math.ceil(load_tokens / self._block_tokens)
+            answer = self.tracker.replica.use(
+                keys, progress.local_blocks, loaded_blocks, told_blocks=progress.told_blocks
             )
-            turn.wanted, turn.told_blocks = turn.wanted or answer, len(keys)
+            progress.wanted, progress.told_blocks = progress.wanted or answer, len(keys)
 
-    def _note(self, turn: Turn, stop: int) -> bool:
-        """Enters computed blocks in the books. Whether the tier has said what it wants."""
-        if self._cache and stop > turn.noted_blocks:
-            keys = self._keys(turn)[:stop]
-            # While it was preempted, its blocks may have been dropped.
-            if not turn.wanted or turn.request.num_preemptions > turn.told_preemptions:
-                turn.told_preemptions = turn.request.num_preemptions
-                self._report(turn)
-            first, width = turn.noted_blocks, self._block_pages
-            pages = self.pages(turn, first, len(keys))
+    def _track(self, prefix: Prefix, progress: _Progress, stop: int) -> bool:
+        """Hands computed blocks to the tracker. Whether the tier has said which it wants."""
+        if self.tracker is not None and stop > progress.tracked_blocks:
+            keys, preemptions = prefix.keys()[:stop], prefix.state.request.num_preemptions
+            # While the request was preempted, its blocks may have been dropped.
+            if not progress.wanted or preemptions > progress.told_preemptions:
+                progress.told_preemptions = preemptions
+                self._report(prefix, progress)
+            first, width = progress.tracked_blocks, self._group.block_pages
+            [pages] = self._context.chain_pages(prefix, first, len(keys)).values()
             for index in range(first, len(keys)):
                 own = pages[(index - first) * width : (index - first + 1) * width]
-                self._cache.note(keys[index], keys[index - 1] if index else None, own)
-            turn.noted_blocks = stop
-        return not turn.wanted or turn.wanted.done()
+                self.tracker.note(keys[index], keys[index - 1] if index else None, own)
+            progress.tracked_blocks = stop
+        return not progress.wanted or progress.wanted.done()
 
-    def _save(self, turn: Turn, stop: int) -> None:
-        if stop <= turn.saved_blocks:
+    def _save(self, prefix: Prefix, progress: _Progress, stop: int) -> None:
+        if stop <= progress.saved_blocks:
             return
-        keys = self._keys(turn)[:stop]
-        found = turn.found.blocks if turn.found else 0
+        keys = prefix.keys()[:stop]
+        found = prefix.found.blocks if prefix.found else 0
         wanted = [index >= found for index in range(len(keys))]
-        if turn.wanted and turn.wanted.done() and not turn.needs_tier:
-            answer = turn.wanted.result()
-            # Generated blocks go the way of the prompt's last.
+        if progress.wanted and progress.wanted.done() and not prefix.state.must_save:
+            answer = progress.wanted.result()
+            # Generated blocks are treated like the prompt's last block.
             wanted = answer + [answer[-1] or found >= len(answer)] * (len(keys) - len(answer))
-        unsaved, turn.saved_blocks = range(turn.saved_blocks, len(keys)), stop
+        unsaved, progress.saved_blocks = range(progress.saved_blocks, len(keys)), stop
         for is_wanted, indexes in groupby(unsaved, wanted.__getitem__):
             if is_wanted:
-                self._save_run(turn, keys, list(indexes))
+                self._save_run(prefix, progress, keys, list(indexes))
 
-    def _save_run(self, turn: Turn, keys: list[bytes], indexes: list[int]) -> None:
+    def _save_run(
+        self, prefix: Prefix, progress: _Progress, keys: list[bytes], indexes: list[int]
+    ) -> None:
         first, stop = indexes[0], indexes[-1] + 1
 
-        def on_end(moved: Moved) -> None:
-            self.last_was_whole = not moved.shortfall
-            if moved.shortfall:
-                # It tries once more when it finishes.
-                turn.save_ended_short = True
-                turn.saved_blocks = min(turn.saved_blocks, first + moved.blocks)
+        def on_end(result: TransferResult) -> None:
+            if result.shortfall:
+                # The request tries once more when it finishes.
+                progress.ended_short = True
+                progress.saved_blocks = min(progress.saved_blocks, first + result.blocks)
 
-        parent = keys[first - 1] if first else None
-        self._plan(keys[first:stop], parent, self.pages(turn, first, stop), on_end)
+        pages = self._context.chain_pages(prefix, first, stop)
+        self._context.save_chain(
+            keys[first:stop], keys[first - 1] if first else None, pages, on_end
+        )
 
     def _give_back(self, run: list[Block], release: Release) -> None:
-        def on_end(moved: Moved) -> None:
-            self._counts.add("returned_tokens", moved.blocks * self._block_tokens)
+        def on_end(result: TransferResult) -> None:
+            self._context.counts.add("returned_tokens", result.blocks * self._block_tokens)
 
-        pages = [page for block in run for page in block.pages]
-        self._plan([block.key for block in run], run[0].parent, pages, on_end, release)
-
-    def _plan(
-        self,
-        keys: list[bytes],
-        parent: bytes | None,
-        pages: list[KVCacheBlock],
-        on_end: Callable[[Moved], None],
-        release: Release | None = None,
-    ) -> None:
-        def count(moved: Moved) -> None:
-            self._counts.add("saved_tokens", moved.blocks * self._block_tokens)
-            self._counts.add("saved_bytes", moved.blocks * self.block_bytes)
-            if moved.shortfall:
-                self._counts.add("dropped_saves", cause=moved.shortfall)
-            on_end(moved)
-
-        job = self._jobs.open(count, pages, release)
-        self._planned.append(Save(job, keys, parent, [page.block_id for page in pages]))
+        pages = {self._group.index: [page for block in run for page in block.pages]}
+        keys = [block.key for block in run]
+        self._context.save_chain(keys, run[0].parent, pages, on_end, release)
 
     def _in_pages(self, tokens: int) -> int:
-        return -(-tokens // self._page_tokens)
+        return math.ceil(tokens / self._group.page_tokens)

@@ -1,6 +1,5 @@
-"""What `kv_connector_extra_config` may say, and the block size that follows from the engine's."""
+"""What `kv_connector_extra_config` may say."""
 
-import math
 import re
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -10,13 +9,13 @@ from vllm.config import VllmConfig
 import kvstore
 from kvstore.engine.settings import check_settings
 from kvstore.wire.address import DEFAULT_ADDRESS
-
-# Larger blocks would move no faster, and leave more of each prompt's tail to recompute.
-_MIN_BLOCK_TOKENS = 128
+from kvstore_vllm.groups import CacheGroups
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The operator's choices for one connector. docs/vllm.md explains each."""
+
     address: str = DEFAULT_ADDRESS
     transport: str = "auto"
     always_load: bool = False
@@ -37,11 +36,10 @@ class Settings:
         return kvstore.connect(self.address, self.transport)
 
 
-def pages_per_block(page_tokens: int) -> int:
-    return math.ceil(_MIN_BLOCK_TOKENS / page_tokens)
+def reports_its_cache(config: VllmConfig, groups: CacheGroups) -> bool:
+    """The tier lets go of what is reported as held, so only a replica that saves may report.
 
-
-def reports_its_cache(config: VllmConfig) -> bool:
-    """The tier lets go of what is reported as held, so only a replica that saves may do that."""
+    A hybrid model's replica does not: vLLM drops a checkpoint and its chain at different times.
+    """
     saves = config.kv_transfer_config.is_kv_producer
-    return bool(config.cache_config.enable_prefix_caching and saves)
+    return bool(config.cache_config.enable_prefix_caching and saves and groups.is_dense)

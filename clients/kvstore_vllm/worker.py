@@ -1,102 +1,172 @@
-"""A worker's side: starts the scheduler's jobs, and tells it which have ended."""
+"""The connector's half in each of vLLM's workers, which moves the bytes of the scheduler's jobs."""
 
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from kvstore.client import Client
-from kvstore.engine.fp8 import Fp8
-from kvstore.engine.paged import PagedKV
-from kvstore.engine.transfers import Moved, Saving, Transfers
+from kvstore.engine.loader import Loader
+from kvstore.engine.runs import Run, TransferResult
+from kvstore.engine.saver import Saver, Saving
 from kvstore.keys import part_keys
-from kvstore_vllm.messages import Load, Plan, Report, Save, Share
+from kvstore_vllm.groups import CacheGroups
+from kvstore_vllm.layout import GroupPages
+from kvstore_vllm.loaded_weights import LoadedWeights
+from kvstore_vllm.messages import Description, Load, Plan, RankLayout, Report, Save, Span
 
 # How long a save may keep the engine's pages while it waits for room in staging.
 HOLD_PAGES_S = 1.0
+# How long a checkpoint waits for the block before it, if another worker is saving that.
+_PARENT_WAIT_S = 1.0
 # An idle engine spins through empty steps, and so takes the GIL and the cores from a load.
 _IDLE_WAIT_S = 0.01
+_REFUSED = TransferResult(0, shortfall="unavailable")
+
+
+@dataclass
+class EndedLoads:
+    """What vLLM is told of loads. It can keep part of a failed load only in a dense model."""
+
+    request_ids: set[str] = field(default_factory=set)
+    failed_request_ids: set[str] = field(default_factory=set)
+    failed_pages: set[int] = field(default_factory=set)
 
 
 class WorkerSide:
+    """Starts the jobs of each `Plan` in the background, and says in a `Report` which have ended.
+
+    Only the worker's own thread calls it.
+    """
+
     def __init__(
         self,
         client: Client,
-        share: Share,
-        paged: PagedKV,
+        groups: CacheGroups,
+        pages: dict[int, GroupPages],
+        layout: RankLayout,
+        weights: LoadedWeights,
         model: str,
         reported: bool,
-        fp8: Fp8 | None,
     ) -> None:
-        self.share = share
         self._client = client
-        self._paged = paged
-        self._transfers = Transfers(
-            client, paged.device, paged.block_bytes, paged.parts, model, reported, fp8
-        )
-        self._loads: list[tuple[Load, Future[Moved]]] = []
-        self._holding: dict[int, Saving] = {}
-        self._sending: dict[int, Future[Moved]] = {}
-        self._failed_pages: set[int] = set()
+        self._is_dense = groups.is_dense
+        self._pages = pages
+        self._layout = layout
+        self._weights = weights
+        device = next((own.paged.device for own in pages.values()), torch.device("cpu"))
+        largest_bytes = max((own.format.stored_bytes for own in pages.values()), default=0)
+        self._loader = Loader(client, device, largest_bytes, reported)
+        self._saver = Saver(client, device, largest_bytes, model, reported)
+        self._loads: list[tuple[Load, Future[TransferResult]]] = []
+        # A save holds the engine's pages until they are copied, and is then only sending.
+        self._holding: list[tuple[Save, list[Saving]]] = []
+        self._sending: list[tuple[Save, list[Saving]]] = []
         self._report = Report()
 
     def start(self, plan: Plan) -> None:
-        for load in plan.loads:
-            self._loads.append((load, self._start_load(load)))
-        for save in plan.saves:
-            if self.share.saves:
-                self._holding[save.job] = self._start_save(save)
-            else:
-                self._report.released.append(save.job)
-                self._report.moved.append((save.job, Moved(len(save.keys))))
+        self._loads += [(load, self._start_load(load)) for load in plan.loads]
+        self._holding += [(save, self._start_save(save)) for save in plan.saves]
+        if plan.describe:
+            self._report.descriptions.append(Description(self._layout, self._weights.name()))
         if plan.idle and self._loads:
             wait([future for _, future in self._loads], _IDLE_WAIT_S, FIRST_COMPLETED)
 
-    def take_loaded_requests(self) -> set[str]:
+    def take_ended_loads(self) -> EndedLoads:
         loads, self._loads = self._loads, []
-        ended = set()
+        ended = EndedLoads()
         for load, future in loads:
             if not future.done():
                 self._loads.append((load, future))
                 continue
-            moved = future.result()
-            filled_pages = max(moved.blocks * self._paged.block_pages, load.kept_pages)
-            self._failed_pages.update(load.pages[filled_pages:])
-            self._report.moved.append((load.job, moved))
-            ended.add(load.request_id)
+            result = future.result()
+            if not result.shortfall:
+                result = replace(result, blocks=load.blocks)
+            elif self._is_dense:
+                [span] = load.spans
+                filled_pages = result.blocks * self._pages[span.group].group.block_pages
+                ended.failed_pages.update(span.pages[max(filled_pages, span.skipped_pages) :])
+            else:
+                result = replace(result, blocks=0)
+                ended.failed_request_ids.add(load.request_id)
+            self._report.ended.append((load.job, result))
+            ended.request_ids.add(load.request_id)
         return ended
-
-    def take_failed_pages(self) -> set[int]:
-        failed, self._failed_pages = self._failed_pages, set()
-        return failed
 
     def take_report(self) -> Report | None:
         report, self._report = self._report, Report()
-        for job in [job for job, saving in self._holding.items() if saving.released.is_set()]:
-            self._sending[job] = self._holding.pop(job).moved
-            report.released.append(job)
-        for job in [job for job, moved in self._sending.items() if moved.done()]:
-            report.moved.append((job, self._sending.pop(job).result()))
-        return report if report.released or report.moved else None
+        holding, self._holding = self._holding, []
+        for save, savings in holding:
+            if all(saving.released.is_set() for saving in savings):
+                report.released.append(save.job)
+                self._sending.append((save, savings))
+            else:
+                self._holding.append((save, savings))
+        sending, self._sending = self._sending, []
+        for save, savings in sending:
+            if all(saving.ended.done() for saving in savings):
+                report.ended.append((save.job, self._outcome(save, savings)))
+            else:
+                self._sending.append((save, savings))
+        report.weights_written = self._weights.take_news_of_write()
+        return None if report == Report() else report
 
     def close(self) -> None:
-        self._transfers.close()
+        self._loader.close()
+        self._saver.close()
         self._client.close()
 
-    def _start_load(self, load: Load) -> Future[Moved]:
-        def scatter(first: int, blocks: torch.Tensor) -> None:
-            pages = self._pages(load.pages, first, blocks)
-            self._paged.scatter(pages, blocks, 0 if first else load.kept_pages)
+    def _start_load(self, load: Load) -> Future[TransferResult]:
+        if self._weights.written:
+            return _ended(_REFUSED)
+        # A pipeline stage may have no layer of a group.
+        spans = [span for span in load.spans if span.group in self._pages]
+        return self._loader.load(
+            [self._run(span, is_load=True) for span in spans], load.allowance_s
+        )
 
-        return self._transfers.load(part_keys(load.keys, self.share.parts), scatter, load.block_s)
+    def _start_save(self, save: Save) -> list[Saving]:
+        if self._weights.written:
+            refused = Saving(ended=_ended(_REFUSED))
+            refused.released.set()
+            return [refused]
+        saved = {index: own for index, own in self._pages.items() if own.layout.saves}
+        chains = [own for own in saved.values() if own.group.kind == "full"]
+        savings = []
+        for span in (span for span in save.spans if span.group in saved):
+            parent_wait_s = 0.0
+            if saved[span.group].group.kind == "full":
+                parent_part = saved[span.group].layout.parts[-1]
+            elif chains:
+                parent_part = chains[0].layout.parts[-1]
+            else:
+                parent_part, parent_wait_s = save.parent_part or "", _PARENT_WAIT_S
+            parent = part_keys([save.parent], [parent_part])[0] if save.parent else None
+            run = replace(self._run(span, is_load=False), parent=parent)
+            savings.append(self._saver.save(run, HOLD_PAGES_S, parent_wait_s))
+        return savings
 
-    def _start_save(self, save: Save) -> Saving:
-        def gather(first: int, blocks: torch.Tensor) -> None:
-            self._paged.gather(self._pages(save.pages, first, blocks), blocks)
+    def _outcome(self, save: Save, savings: list[Saving]) -> TransferResult:
+        results = [saving.ended.result() for saving in savings]
+        if not (short := [result for result in results if result.shortfall]):
+            return TransferResult(save.blocks)
+        least = min(short, key=lambda result: result.blocks)
+        return replace(least, blocks=min(least.blocks, save.blocks - 1))
 
-        parent = part_keys([save.parent], self.share.parts)[-1] if save.parent else None
-        keys = part_keys(save.keys, self.share.parts)
-        return self._transfers.save(keys, parent, gather, HOLD_PAGES_S)
+    def _run(self, span: Span, is_load: bool) -> Run:
+        own = self._pages[span.group]
+        copy = own.paged.scatter if is_load else own.paged.gather
+        width = own.group.block_pages
 
-    def _pages(self, pages: list[int], first: int, blocks: torch.Tensor) -> list[int]:
-        step = self._paged.block_pages
-        return pages[first * step : (first + len(blocks)) * step]
+        def rearrange(first: int, blocks: torch.Tensor) -> None:
+            pages = span.pages[first * width : (first + len(blocks)) * width]
+            copy(pages, blocks, 0 if first else span.skipped_pages)
+
+        keys = part_keys(span.keys, own.layout.parts)
+        return Run(own.format, keys, rearrange, checkpoint=own.group.kind != "full")
+
+
+def _ended(result: TransferResult) -> Future[TransferResult]:
+    future: Future[TransferResult] = Future()
+    future.set_result(result)
+    return future

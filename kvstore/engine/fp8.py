@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from kvstore.engine.lane import Rearrange
+from kvstore.engine.copy_stream import Rearrange
 
 # Goes into keys. It must change if the stored bytes ever do.
 NAME = "fp8-e4m3-64"
@@ -19,7 +19,7 @@ _LEAST_EXPONENT = -120
 
 
 class Fp8:
-    """For blocks of `parts` equal pieces. `block_bytes` is their size in the tier."""
+    """Packs and unpacks blocks of `parts` equal pieces. `block_bytes` is a block's stored size."""
 
     def __init__(self, dtype: torch.dtype, whole_block_bytes: int, parts: int = 1) -> None:
         if dtype not in (torch.bfloat16, torch.float16):
@@ -32,9 +32,9 @@ class Fp8:
         self.block_bytes = parts * (self._values + self._values // self._group_values)
 
     def packing(self, gather: Rearrange) -> Rearrange:
-        def pack(first: int, window: torch.Tensor) -> None:
-            gather(first, whole := window.new_empty((len(window), self._whole_block_bytes)))
-            for block, stored in zip(whole, window, strict=True):  # bounds the temporaries
+        def pack(first: int, batch: torch.Tensor) -> None:
+            gather(first, whole := batch.new_empty((len(batch), self._whole_block_bytes)))
+            for block, stored in zip(whole, batch, strict=True):  # bounds the temporaries
                 codes, exponents = self._split(stored)
                 values = block.view(self._dtype).view(codes.shape).float()
                 largest = values.abs().nan_to_num_(0, 0).amax(-1, keepdim=True)
@@ -44,10 +44,10 @@ class Fp8:
         return pack
 
     def unpacking(self, scatter: Rearrange) -> Rearrange:
-        def unpack(first: int, window: torch.Tensor) -> None:
-            whole = window.new_empty((len(window), self._whole_block_bytes))
+        def unpack(first: int, batch: torch.Tensor) -> None:
+            whole = batch.new_empty((len(batch), self._whole_block_bytes))
             most = torch.finfo(self._dtype).max
-            for block, stored in zip(whole, window, strict=True):
+            for block, stored in zip(whole, batch, strict=True):
                 codes, exponents = self._split(stored)
                 values = codes.float().mul_(_scales(exponents)).clamp_(-most, most)
                 block.view(self._dtype).view(codes.shape).copy_(values)

@@ -15,11 +15,15 @@ _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 
 
 class PagedKV:
-    """Each layer is a view of shape (pages, parts, ...), with any strides but a dense last axis."""
+    """Gathers an engine's pages into blocks, and scatters blocks into its pages.
+
+    Each layer is a view of shape (pages, parts, ...), with any strides but a dense last axis. Both
+    directions can skip the first `skipped_pages`, which must be fewer than a block's.
+    """
 
     def __init__(self, layers: Sequence[torch.Tensor], block_pages: int) -> None:
         self.device = layers[0].device
-        self._layers = layers  # the stacks do not keep their memory alive
+        self._layers = layers  # The stacks do not keep their memory alive.
         self.parts = layers[0].shape[1]
         self.block_pages = block_pages
         as_bytes = [layer.view(torch.uint8) for layer in layers]
@@ -33,34 +37,42 @@ class PagedKV:
         self._stacks = list(_stacks([layer.view(self._word) for layer in as_bytes]))
         self.block_bytes = sum(layer[0].nbytes for layer in layers) * block_pages
 
-    def gather(self, pages: Sequence[int], blocks: torch.Tensor) -> None:
+    def gather(self, pages: Sequence[int], blocks: torch.Tensor, skipped_pages: int = 0) -> None:
+        """Skipped pages are stored as zeros."""
         index = self._index(pages)
-        for stack, share in self._shares(blocks):
+        for stack, stored in self._pairs(blocks):
             if stack.is_cpu:
                 for place, page in np.ndenumerate(index.numpy()):
-                    share.numpy()[place] = stack.numpy()[page]
+                    stored.numpy()[place] = stack.numpy()[page]
             else:
-                torch.ops.aten.index.Tensor_out(stack, [index], out=share)
+                torch.ops.aten.index.Tensor_out(stack, [index], out=stored)
+            if skipped_pages:
+                stored[0, :skipped_pages] = 0
 
-    def scatter(self, pages: Sequence[int], blocks: torch.Tensor, kept_pages: int = 0) -> None:
-        """The first `kept_pages`, which are fewer than a block's, are left as they are."""
-        index = _indexable(self._index(pages))
-        whole = 1 if kept_pages else 0
-        for pair in self._shares(blocks):
-            stack, share = map(_indexable, pair)
-            if kept_pages:
-                stack[index[0, kept_pages:]] = share[0, kept_pages:]
-            stack[index[whole:]] = share[whole:]
+    def scatter(self, pages: Sequence[int], blocks: torch.Tensor, skipped_pages: int = 0) -> None:
+        """Skipped pages are left as they are. `pages` may end inside the last block."""
+        missing_pages = -len(pages) % self.block_pages
+        index = _indexable(self._index([*pages, *[0] * missing_pages]))
+        first, stop = 1 if skipped_pages else 0, len(pages) // self.block_pages
+        partial_blocks = {0} if skipped_pages else set()
+        if missing_pages:
+            partial_blocks.add(stop)
+        for pair in self._pairs(blocks):
+            stack, stored = map(_indexable, pair)
+            stack[index[first:stop]] = stored[first:stop]
+            for block in partial_blocks:
+                some = slice(0 if block else skipped_pages, len(pages) - block * self.block_pages)
+                stack[index[block, some]] = stored[block, some]
 
     def _index(self, pages: Sequence[int]) -> torch.Tensor:
         return torch.tensor(pages, device=self.device).view(-1, self.block_pages)
 
-    def _shares(self, blocks: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _pairs(self, blocks: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each stack, and its bytes in `blocks` as (blocks, pages, parts, layers, ...)."""
         cells = blocks.view(self._word).view(len(blocks), self.parts, self.block_pages, -1)
-        shares = cells.transpose(1, 2).split([stack[0, 0].numel() for stack in self._stacks], -1)
-        for stack, share in zip(self._stacks, shares, strict=True):
-            yield stack, share.unflatten(-1, stack.shape[2:])
+        slices = cells.transpose(1, 2).split([stack[0, 0].numel() for stack in self._stacks], -1)
+        for stack, stored in zip(self._stacks, slices, strict=True):
+            yield stack, stored.unflatten(-1, stack.shape[2:])
 
 
 def _indexable(tensor: torch.Tensor) -> Any:

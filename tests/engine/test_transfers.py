@@ -9,13 +9,16 @@ import torch
 
 import kvstore
 from kvstore.client import Client
+from kvstore.engine.loader import Loader
 from kvstore.engine.paged import PagedKV
-from kvstore.engine.transfers import Moved, Transfers
+from kvstore.engine.runs import BlockFormat, Run, TransferResult
+from kvstore.engine.saver import Saver
 from kvstore_loadtest.slow_link import SlowLink
 from support import DEVICES, KIB, chain, held, noise, status, wait_until
 
 LAYERS, BLOCKS, PARTS, PAGE_BYTES = 3, 40, 2, 4 * KIB
 BLOCK_BYTES = LAYERS * PARTS * PAGE_BYTES
+FORMAT = BlockFormat(BLOCK_BYTES, PARTS)
 KEYS = chain("a", BLOCKS * PARTS)
 
 
@@ -25,22 +28,24 @@ class Replica:
     def __init__(self, client, device):
         self.memory = noise(device, LAYERS, BLOCKS, PARTS, PAGE_BYTES)
         self.paged = PagedKV(list(self.memory), 1)
-        self.transfers = Transfers(client, self.paged.device, BLOCK_BYTES, PARTS)
+        self.loader = Loader(client, self.paged.device, BLOCK_BYTES)
+        self.saver = Saver(client, self.paged.device, BLOCK_BYTES)
 
     def save(self, parent=None, hold_s=30):
         def gather(first, blocks):
             self.paged.gather(range(first, first + len(blocks)), blocks)
 
-        return self.transfers.save(KEYS, parent, gather, hold_s)
+        return self.saver.save(Run(FORMAT, KEYS, gather, parent), hold_s)
 
-    def load(self, block_s=None):
+    def load(self, allowance_s=None):
         def scatter(first, blocks):
             self.paged.scatter(range(first, first + len(blocks)), blocks)
 
-        return self.transfers.load(KEYS, scatter, block_s)
+        return self.loader.load([Run(FORMAT, KEYS, scatter)], allowance_s)
 
     def close(self):
-        self.transfers.close()
+        self.loader.close()
+        self.saver.close()
 
 
 @pytest.fixture(params=DEVICES)
@@ -56,8 +61,8 @@ def connect():
 
 @pytest.fixture
 def replica(shard, connect, device, monkeypatch):
-    windows = dict.fromkeys(("cpu", "cuda"), 3 * BLOCK_BYTES)
-    monkeypatch.setattr("kvstore.engine.lane._WINDOW_BYTES", windows)
+    sizes = dict.fromkeys(("cpu", "cuda"), 3 * BLOCK_BYTES)
+    monkeypatch.setattr("kvstore.engine.copy_stream._BUFFER_BYTES", sizes)
     with ExitStack() as stack:
 
         def start(address=shard.address, transport="auto"):
@@ -68,9 +73,9 @@ def replica(shard, connect, device, monkeypatch):
 
 def test_what_one_saves_another_loads(replica, transport):
     a, b = replica(transport=transport), replica(transport=transport)
-    assert a.save().moved.result() == Moved(BLOCKS)
-    moved = b.load().result()
-    assert (moved.blocks, moved.shortfall) == (BLOCKS, None)
+    assert a.save().ended.result() == TransferResult(BLOCKS)
+    result = b.load().result()
+    assert (result.blocks, result.shortfall) == (BLOCKS, None)
     assert torch.equal(a.memory, b.memory)
 
 
@@ -81,17 +86,17 @@ def test_a_save_lets_go_of_the_pages_before_the_tier_has_them(replica):
         saving = a.save()
         assert saving.released.wait(30)
         a.memory.zero_()
-    assert saving.moved.result().blocks == b.load().result().blocks == BLOCKS
+    assert saving.ended.result().blocks == b.load().result().blocks == BLOCKS
     assert torch.equal(b.memory, saved)
 
 
-def test_the_next_window_arrives_while_one_is_scattered(replica, shard):
+def test_the_next_batch_arrives_while_one_is_scattered(replica, shard):
     a, b = replica(), replica()
-    a.save().moved.result()
+    a.save().ended.result()
     with held(PagedKV, "scatter") as reached:
         load = b.load()
         wait_until(reached)
-        # A window is two blocks here. A third would overwrite the first.
+        # A batch is two blocks here. A third would overwrite the first.
         wait_until(lambda: status(shard).pool.read_bytes == 4 * BLOCK_BYTES)
     assert load.result().blocks == BLOCKS
     assert torch.equal(a.memory, b.memory)
@@ -102,38 +107,43 @@ def test_a_block_that_lacks_a_part_is_left_untouched(replica, connect, shard):
     assert connect(shard.address).put(KEYS[: len(stored)], stored) == len(stored)
     b = replica()
     before = b.memory.clone()
-    moved = b.load().result()
-    assert (moved.blocks, moved.shortfall) == (4, "evicted")
+    result = b.load().result()
+    assert (result.blocks, result.shortfall) == (4, "evicted")
     assert torch.equal(b.memory[:, 4:], before[:, 4:])
 
 
 def test_blocks_whose_parent_is_gone_are_not_stored(replica, shard):
-    assert replica().save(parent=bytes(16)).moved.result() == Moved(0, shortfall="evicted")
+    assert replica().save(parent=bytes(16)).ended.result() == TransferResult(0, shortfall="evicted")
     assert status(shard).pool.written_bytes == 0
 
 
 def test_a_load_that_falls_behind_recompute_is_given_up(replica, shard):
-    replica().save().moved.result()
+    replica().save().ended.result()
     with SlowLink(shard.address) as link:
         b = replica(link.address, "tcp")
         link.bytes_per_s = 1000
-        moved = b.load(block_s=0.001).result()
-    assert (moved.blocks, moved.shortfall) == (0, "slow")
+        result = b.load(allowance_s=0.04).result()
+    assert (result.blocks, result.shortfall) == (0, "slow")
 
 
 def test_jobs_past_the_limit_are_refused_at_once(replica, monkeypatch):
-    monkeypatch.setattr("kvstore.engine.transfers.MAX_JOBS", 1)
+    monkeypatch.setattr("kvstore.engine.saver.MAX_SAVES", 1)
+    monkeypatch.setattr("kvstore.engine.loader.MAX_LOADS", 1)
     a = replica()
     with held(Client, "put"):
         first, refused = a.save(), a.save()
         assert refused.released.is_set()
-        assert refused.moved.result(0) == a.load().result(0) == Moved(0, shortfall="busy")
-    assert first.moved.result().blocks == a.load().result().blocks == BLOCKS
+        assert refused.ended.result(0) == TransferResult(0, shortfall="busy")
+    assert first.ended.result().blocks == BLOCKS
+    with held(Client, "get"):
+        first, refused = a.load(), a.load()
+        assert refused.result(0) == TransferResult(0, shortfall="busy")
+    assert first.result().blocks == BLOCKS
 
 
 def test_closing_ends_what_is_queued(replica):
     a = replica()
-    a.save().moved.result()
+    a.save().ended.result()
     with held(Client, "get") as reached:
         loads = [a.load() for _ in range(3)]
         wait_until(reached)
@@ -149,7 +159,7 @@ def test_jobs_come_after_the_work_that_the_engine_has_queued(replica):
     computed = noise("cuda", *a.memory.shape)
     torch.cuda._sleep(10**9)
     a.memory.copy_(computed)
-    assert a.save().moved.result().blocks == BLOCKS
+    assert a.save().ended.result().blocks == BLOCKS
     torch.cuda._sleep(10**9)
     b.memory.zero_()  # the pages' last owner
     assert b.load().result().blocks == BLOCKS
@@ -164,11 +174,11 @@ def test_jobs_run_beside_the_forward_pass_that_follows(replica):
     with held(Client, "put"):
         saving = a.save()
         saving.released.wait()
-    assert saving.moved.result().blocks == b.load().result().blocks == BLOCKS
+    assert saving.ended.result().blocks == b.load().result().blocks == BLOCKS
     b.memory.zero_()
     with held(Client, "get"), held(PagedKV, "gather"):
         saving, load = a.save(), b.load()
         torch.cuda._sleep(10**10)
-    assert saving.moved.result().blocks == load.result().blocks == BLOCKS
+    assert saving.ended.result().blocks == load.result().blocks == BLOCKS
     assert not torch.cuda.current_stream().query()
     assert torch.equal(b.memory, a.memory)

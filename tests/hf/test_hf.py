@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import kvstore
 import kvstore_hf
 from kvstore.client.buffers import HostBuffers
-from kvstore.engine.choice import Choice
+from kvstore.engine.cost_model import LoadCostModel
 from kvstore_hf import UnsupportedModelError
 from kvstore_hf.demo.prompts import build_prompts
 from kvstore_hf.layout import CACHE_ARGUMENT
@@ -69,7 +69,9 @@ def test_the_real_model_reloads_bit_for_bit(shard, transport):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
 def test_other_models_reload_bit_for_bit(cache, monkeypatch, kind, dtype, device):
-    monkeypatch.setattr("kvstore.engine.lane._WINDOW_BYTES", {device: 10_000})  # several windows
+    monkeypatch.setattr(
+        "kvstore.engine.copy_stream._BUFFER_BYTES", {device: 10_000}
+    )  # Several batches.
     models = [small_model(kind).to(device, dtype) for _ in "ab"]
     other = torch.cat([PROMPT[:, :55], PROMPT[:, :9]], dim=1)
     assert_reload_is_exact(*models, cache, PROMPT.to(device), other.to(device), 48)
@@ -267,8 +269,8 @@ def test_the_head_is_computed_while_the_tail_loads(cache, monkeypatch, tail_arri
         return get(*arguments, **named) if computing.wait(20) and tail_arrives else 0
 
     monkeypatch.setattr(cache, "get", get_once_computing)
-    monkeypatch.setattr(Choice, "head_share", lambda choice: 0.5)
-    monkeypatch.setattr(Choice, "allowance_s", lambda choice, tokens: 20)
+    monkeypatch.setattr(LoadCostModel, "head_fraction", lambda costs: 0.5)
+    monkeypatch.setattr(LoadCostModel, "allowance_s", lambda costs, tokens: 20)
     output = shared.generate(PROMPT, **detailed)
     assert (shared.last.head_tokens, shared.last.loaded_tokens) == (32, loaded)
     torch.testing.assert_close(torch.stack(output.logits), torch.stack(expected.logits))

@@ -1,8 +1,9 @@
+import gc
 import threading
 
 import pytest
 
-pytest.register_assert_rewrite("engine")
+pytest.register_assert_rewrite("engine", "checking_worker")
 
 from engine import Engine, write_model  # noqa: E402
 
@@ -30,4 +31,10 @@ def start_engine(shard, model):
     finally:
         for engine in engines:
             engine.close()
-    wait_until(lambda: not [t for t in threading.enumerate() if t.name.startswith("kvstore")])
+    wait_until(no_thread_is_left)
+
+
+def no_thread_is_left():
+    if left := [each for each in threading.enumerate() if each.name.startswith("kvstore")]:
+        gc.collect()  # Nobody closes the client of an engine that failed to start.
+    return not left

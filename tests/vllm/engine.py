@@ -1,7 +1,5 @@
-"""vLLM's real scheduler, page allocation and connector calls, around a model that checks its KV.
-
-A token's KV is a function of all tokens up to it. Each step reads back the whole context of each
-request, so a wrong, missing or overwritten page fails the test at once.
+"""vLLM's real scheduler, page allocation and connector calls, around workers that check
+their KV.
 """
 
 import itertools
@@ -9,25 +7,23 @@ import json
 import time
 from collections import Counter, deque
 from copy import copy
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 import torch
-from releases import WITH_STATS, attention, latent, plan_caches, runner_output
+from checking_worker import Worker
+from releases import WITH_STATS, attention, block_hasher, latent, plan_caches, runner_output
 from safetensors.torch import save_file
 from vllm import SamplingParams
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
-from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
-from vllm.v1.worker.utils import allocate_kv_cache
+
+from kvstore_vllm import KVStoreConnector
 
 BLOCK = 128
 LAYERS, HEADS, VOCABULARY = 4, 4, 1000
@@ -41,7 +37,7 @@ CONFIG = {
     "num_attention_heads": HEADS,
     "num_key_value_heads": HEADS,
     "vocab_size": VOCABULARY,
-    "max_position_embeddings": 4096,
+    "max_position_embeddings": 32768,
 }
 kv_cache_utils.init_none_hash(sha256)
 
@@ -58,7 +54,7 @@ def prompt(tokens, seed=0):
 
 
 def full(page_tokens, tp, layer, **more):
-    return attention(page_tokens, HEADS // tp, **more)
+    return attention(page_tokens, HEADS, tp, **more)
 
 
 def mla(page_tokens, tp, layer, head_size=24, dtype=torch.bfloat16):
@@ -66,43 +62,63 @@ def mla(page_tokens, tp, layer, head_size=24, dtype=torch.bfloat16):
 
 
 def _states(tokens):
-    weights = np.random.default_rng(1).integers(1 << 62, size=4096, dtype=np.uint64)
-    return np.cumsum((np.array(tokens, np.uint64) + np.uint64(1)) * weights[: len(tokens)])
+    weights = np.random.default_rng(1).integers(1 << 62, size=len(tokens), dtype=np.uint64)
+    sums = np.cumsum((np.array(tokens, np.uint64) + np.uint64(1)) * weights)
+    return (sums >> np.uint64(32)).astype(np.uint32)
 
 
-class Worker:
-    def __init__(self, config, cache, tp_rank, layout, backend, kernel_page_tokens):
-        self.tp_rank, self.cache = tp_rank, cache
-        self.page_tokens = config.cache_config.block_size
-        self.lossy = config.kv_transfer_config.kv_connector_extra_config.get("fp8")
-        self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
-        kernel_pages = [kernel_page_tokens] if kernel_page_tokens else None
-        self.tensors = allocate_kv_cache(cache, torch.device("cpu"), layout, kernel_pages)
-        layer = SimpleNamespace(get_attn_backend=lambda: type(backend, (), {}))
-        config.compilation_config.static_forward_context.update(dict.fromkeys(self.tensors, layer))
-        with (
-            patch(f"{ActiveKVConnector.__module__}.get_kv_transfer_group", lambda: self.connector),
-            patch("kvstore_vllm.connector.get_tensor_model_parallel_rank", lambda: tp_rank),
-        ):
-            self.hooks = ActiveKVConnector(config, self.tensors)
+def layers_of(spec, page_tokens, tp, numbers):
+    """`spec` gives the cache of one of the model's layers, or a list of its caches."""
+    named = {}
+    for number in numbers:
+        caches = spec(page_tokens, tp, number)
+        for kind, cache in enumerate(caches if isinstance(caches, list) else [caches]):
+            named[f"model.layers.{number}.{kind}"] = cache
+    return named
 
-    def forward(self, states, pages, computed):
-        slots = np.array(pages).repeat(self.page_tokens)[: len(states)] * self.page_tokens
-        slots += np.arange(len(states)) % self.page_tokens
-        for name, tensor in self.tensors.items():
-            memory = tensor.view(torch.uint8).numpy()
-            _, heads, page_tokens, size = memory.shape
-            first_head = self.tp_rank // self.cache.kv_tp_replicas * heads
-            place = (int(name.split(".")[2]) * 64 + first_head + np.arange(heads))[:, None] * 256
-            mix = ((place + np.arange(size)) * 2 + 1).astype(np.uint64)
-            right = (states[:, None, None] * mix >> np.uint64(40)).astype(np.uint8)
-            if self.lossy:  # only values that FP8 holds exactly
-                right = (right.view(np.uint16) & 0x83F0 | 0x3C00).view(np.uint8)
-            page, slot = np.divmod(slots, page_tokens)
-            assert (memory[page[:computed], :, slot[:computed]] == right[:computed]).all(), (
-                "wrong KV"
-            )
-            memory[page[computed:], :, slot[computed:]] = right[computed:]
+
+def ours(connector):
+    """Ours, also where it is one of a `MultiConnector`'s children."""
+    children = getattr(connector, "_connectors", [connector])
+    return next(child for child in children if isinstance(child, KVStoreConnector))
+
+
+def engine_config(
+    address,
+    model,
+    *,
+    layout="LBHNC",
+    page_tokens=16,
+    pages=400,
+    run_ahead=False,
+    role="kv_both",
+    settings=None,
+    wrap=lambda transfer: transfer,
+    **arguments,
+):
+    transfer = {
+        "kv_connector": "KVStoreConnector",
+        "kv_connector_module_path": "kvstore_vllm",
+        "kv_role": role,
+        # This model computes faster than any tier loads.
+        "kv_connector_extra_config": {"address": address, "always_load": True} | (settings or {}),
+    }
+    defaults = {"enable_prefix_caching": False, "max_num_batched_tokens": 4096, "max_num_seqs": 16}
+    defaults["max_model_len"] = pages and min(4096, (pages - 1) * page_tokens)
+    engine_arguments = EngineArgs(
+        model=str(model),
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        block_size=page_tokens,
+        num_gpu_blocks_override=pages,
+        kv_transfer_config=wrap(transfer),
+        **defaults | arguments,
+    )
+    with patch("vllm.triton_utils.HAS_TRITON", True):  # 0.36 asks for it, but no kernel runs.
+        config = engine_arguments.create_engine_config()
+    config.scheduler_config.async_scheduling = run_ahead  # A CPU would turn it off.
+    config.cache_config.kv_cache_layout = layout
+    return config
 
 
 class Engine:
@@ -113,78 +129,47 @@ class Engine:
         *,
         tp=1,
         pp=1,
+        dcp=1,
         spec=full,
-        layout="LBHNC",
         backend="FlashAttentionBackend",
-        page_tokens=16,
         kernel_page_tokens=None,
-        pages=400,
-        run_ahead=False,
-        role="kv_both",
-        settings=None,
         adjust=lambda config: None,
         **arguments,
     ):
-        transfer = {
-            "kv_connector": "KVStoreConnector",
-            "kv_connector_module_path": "kvstore_vllm",
-            "kv_role": role,
-            # This model computes faster than any tier loads.
-            "kv_connector_extra_config": {"address": address, "always_load": True}
-            | (settings or {}),
-        }
-        defaults = {"enable_prefix_caching": False, "max_num_batched_tokens": 4096}
-        defaults |= {"max_model_len": min(4096, (pages - 1) * page_tokens), "max_num_seqs": 16}
-        engine_arguments = EngineArgs(
-            model=str(model),
-            skip_tokenizer_init=True,
-            enforce_eager=True,
-            block_size=page_tokens,
-            num_gpu_blocks_override=pages,
-            kv_transfer_config=transfer,
-            **defaults | arguments,
-        )
-        with patch("vllm.triton_utils.HAS_TRITON", True):  # 0.35 asks for it, but no kernel runs
-            config = engine_arguments.create_engine_config()
+        config = engine_config(address, model, **arguments)
+        page_tokens, layout = arguments.get("page_tokens", 16), config.cache_config.kv_cache_layout
         parallel = config.parallel_config
         parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
-        parallel.world_size = tp * pp
-        config.scheduler_config.async_scheduling = run_ahead  # a CPU would turn it off
-        config.cache_config.kv_cache_layout = layout
+        parallel.world_size, parallel.decode_context_parallel_size = tp * pp, dcp
         adjust(config)
 
         ranks = list(itertools.product(range(pp), range(tp)))
-        specs = [
-            {
-                f"model.layers.{layer}.attn": spec(page_tokens, tp, layer)
-                for layer in range(stage * LAYERS // pp, (stage + 1) * LAYERS // pp)
-            }
-            for stage, _ in ranks
-        ]
-        caches = plan_caches(config, specs)
-        for cache in caches:
-            cache.kv_cache_layout = layout
-        config.cache_config.num_gpu_blocks = pages
+        stages = [range(n * LAYERS // pp, (n + 1) * LAYERS // pp) for n in range(pp)]
+        layers = [layers_of(spec, page_tokens, tp, stages[stage]) for stage, _ in ranks]
+        if any(layer.kv_heads is None for own in layers for layer in own.values()):
+            config.cache_config.mamba_block_size = page_tokens
+            config.cache_config.mamba_cache_mode = "align"
+        self.cache, caches, block_sizes = plan_caches(config, layers)
         self.workers = [
-            Worker(config, cache, rank, KVCacheLayout[layout], backend, kernel_page_tokens)
-            for cache, (_, rank) in zip(caches, ranks, strict=True)
+            Worker(config, cache, own, rank, KVCacheLayout[layout], backend, kernel_page_tokens)
+            for cache, own, (_, rank) in zip(caches, layers, ranks, strict=True)
         ]
-        cache = kv_cache_utils.generate_scheduler_kv_cache_config(caches)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
-            kv_cache_config=cache,
+            kv_cache_config=self.cache,
             structured_output_manager=StructuredOutputManager(config),
-            block_size=page_tokens,
-            **WITH_STATS,
+            **block_sizes | WITH_STATS,
         )
-        self.connector = self.scheduler.connector
-        shares = [worker.connector.get_handshake_metadata() for worker in self.workers]
-        self.connector.set_xfer_handshake_metadata_pp_aware(dict(zip(ranks, shares, strict=True)))
-        self._aggregator = KVOutputAggregator.from_connector(self.connector, len(ranks))
-        self._hasher = kv_cache_utils.get_request_block_hasher(page_tokens, sha256)
+        self.connector = ours(outer := self.scheduler.connector)
+        handshakes = [worker.connector.get_handshake_metadata() for worker in self.workers]
+        if any(handshakes):
+            outer.set_xfer_handshake_metadata_pp_aware(dict(zip(ranks, handshakes, strict=True)))
+        self._aggregator = KVOutputAggregator.from_connector(outer, len(ranks))
+        self._hasher = block_hasher(config, block_sizes["hash_block_size"], sha256)
         self._in_flight, self._depth = deque(), config.max_concurrent_batches
         self._tokens, self._numbers = {}, itertools.count()
         self.counts, self.computed, self.handed_on = Counter(), Counter(), {}
+        self.run()
 
     def add(self, tokens, max_tokens=1, kv_transfer_params=None, sampling=None, **more):
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, **sampling or {})
@@ -201,6 +186,7 @@ class Engine:
     def step(self):
         step = self.scheduler.schedule()
         for worker in self.workers:
+            worker.prepare_pages(step)
             worker.hooks.pre_forward(step)
         names = list(step.num_scheduled_tokens)
         sampled = [self._forward(name, step.num_scheduled_tokens[name]) for name in names]
@@ -232,15 +218,19 @@ class Engine:
         assert list(request.all_token_ids) == self._tokens[request.request_id][: request.num_tokens]
         return request.num_tokens - 1 - self.computed[request.request_id]
 
+    def found_for(self, request):
+        """The result of the request's last lookup, or None before that has ended."""
+        return self.connector._scheduler._requests[request.request_id].load.prefix.found
+
     def assert_nothing_is_held(self):
         self.run()
         pool = self.scheduler.kv_cache_manager.block_pool
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
         assert not self.scheduler.requests
         side = self.connector._scheduler
-        assert not any((side._turns, side._waiting, side.busy))
-        for side in (worker.connector._worker for worker in self.workers):
-            assert not any((side._loads, side._holding, side._sending, side._failed_pages))
+        assert not any((side._requests, side._waiting, side.busy))
+        for side in (ours(worker.connector)._worker for worker in self.workers):
+            assert not any((side._loads, side._holding, side._sending))
 
     def close(self):
         self.scheduler.shutdown()
@@ -249,18 +239,19 @@ class Engine:
 
     def _forward(self, name, count):
         stop, tokens = self.scheduler.requests[name].num_computed_tokens, self._tokens[name]
-        states = _states(tokens[:stop])
-        [pages] = self.scheduler.kv_cache_manager.get_block_ids(name)
+        sampled = []
+        if not self.scheduler.requests[name].is_prefill_chunk:
+            tokens[stop:] = sampled = [int(_states(tokens[:stop])[-1]) % VOCABULARY]
+        tables = self.scheduler.kv_cache_manager.get_block_ids(name)
         for worker in self.workers:
-            worker.forward(states, pages, stop - count)
+            worker.forward(_states(tokens[: stop + 1]), tables, stop - count, stop)
         self.computed[name] += count
-        if self.scheduler.requests[name].is_prefill_chunk:
-            return []
-        tokens[stop:] = [int(states[-1] >> np.uint64(32)) % VOCABULARY]
-        return tokens[stop:]
+        return sampled
 
     def _settle(self):
         for outputs in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
-            self.handed_on |= {each.request_id: each.kv_transfer_params for each in outputs.outputs}
-            if outputs.scheduler_stats:
-                self.counts.update(outputs.scheduler_stats.kv_connector_stats or {})
+            for each in filter(lambda each: each.kv_transfer_params, outputs.outputs):
+                each.kv_transfer_params.pop("remote_prefill_cached_tokens", None)  # vLLM's own.
+                self.handed_on[each.request_id] = each.kv_transfer_params
+            if outputs.scheduler_stats and (counts := outputs.scheduler_stats.kv_connector_stats):
+                self.counts.update(counts.get("KVStoreConnector", counts))

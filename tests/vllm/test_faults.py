@@ -96,7 +96,7 @@ def test_a_lookup_that_finds_the_shard_gone_counts_as_a_fallback(start_engine, m
     seen = iter(["shm"])
     monkeypatch.setattr(Client, "transport", property(lambda _: next(seen, None)))
     monkeypatch.setattr(Client, "lookup", lambda *_: 0)
-    monkeypatch.setattr("kvstore_vllm.scheduler._IDLE_LOOKUP_S", 60)
+    monkeypatch.setattr("kvstore_vllm.loads._IDLE_LOOKUP_S", 60)
     assert engine.reused(PROMPT) == 0
     assert engine.counts["fallbacks:unavailable"] == 1
 
@@ -108,8 +108,8 @@ def test_a_full_tier_keeps_the_head_of_the_prompt(start_engine, start_shard):
 
 
 def test_with_staging_full_a_save_is_dropped_and_its_pages_return(start_engine, monkeypatch):
-    monkeypatch.setattr("kvstore.engine.lane._WINDOW_BYTES", {"cpu": BLOCK_BYTES})
-    monkeypatch.setattr("kvstore.engine.transfers.STAGING_BYTES", 2 * BLOCK_BYTES)
+    monkeypatch.setattr("kvstore.engine.copy_stream._BUFFER_BYTES", {"cpu": BLOCK_BYTES})
+    monkeypatch.setattr("kvstore.engine.saver.STAGING_BYTES", 2 * BLOCK_BYTES)
     monkeypatch.setattr("kvstore_vllm.worker.HOLD_PAGES_S", 0)
     engine = start_engine()
     pool = engine.scheduler.kv_cache_manager.block_pool
@@ -168,8 +168,7 @@ def test_pages_are_not_reused_or_saved_while_an_aborted_load_may_write_them(star
 def test_pages_shared_with_a_request_of_the_same_step_are_saved_only_after_it(start_engine):
     engine = start_engine(enable_prefix_caching=True)
     requests = [engine.add(PROMPT), engine.add(PROMPT)]
-    turns = engine.connector._scheduler._turns
-    wait_until(lambda: all(turns[request.request_id].found for request in requests))
+    wait_until(lambda: all(map(engine.found_for, requests)))
     engine.abort(engine.add(PROMPT))
     with patch.object(
         engine.workers[0].hooks, "pre_forward", wraps=engine.workers[0].hooks.pre_forward
@@ -194,8 +193,8 @@ def test_a_preempted_request_reloads_what_it_had(start_engine):
 
 
 def test_a_slow_lookup_holds_up_no_step_and_its_own_request_only_briefly(start_engine, monkeypatch):
-    monkeypatch.setattr("kvstore.engine.choice.UNWEIGHED_SLACK_S", 3600)
-    monkeypatch.setattr("kvstore_vllm.scheduler._IDLE_LOOKUP_S", 3600)
+    monkeypatch.setattr("kvstore.engine.cost_model.UNWEIGHED_SLACK_S", 3600)
+    monkeypatch.setattr("kvstore_vllm.loads._IDLE_LOOKUP_S", 3600)
     engine = start_engine()
     running = engine.add(prompt(5), max_tokens=30)
     with held(Client, "lookup") as reached:
@@ -203,15 +202,15 @@ def test_a_slow_lookup_holds_up_no_step_and_its_own_request_only_briefly(start_e
         wait_until(reached)
         engine.run(until=running.is_finished)
         assert not request.num_computed_tokens
-        monkeypatch.setattr("kvstore.engine.choice.UNWEIGHED_SLACK_S", 0.01)
-        monkeypatch.setattr("kvstore_vllm.scheduler._IDLE_LOOKUP_S", 0.01)
+        monkeypatch.setattr("kvstore.engine.cost_model.UNWEIGHED_SLACK_S", 0.01)
+        monkeypatch.setattr("kvstore_vllm.loads._IDLE_LOOKUP_S", 0.01)
         engine.run(until=request.is_finished)
     engine.run()
     assert (engine.reused_by(request), engine.counts["fallbacks:lookup_late"]) == (0, 1)
 
 
 def test_an_idle_engine_spends_no_step_on_a_lookup(start_engine, monkeypatch):
-    monkeypatch.setattr("kvstore_vllm.scheduler._IDLE_LOOKUP_S", 60)
+    monkeypatch.setattr("kvstore_vllm.loads._IDLE_LOOKUP_S", 60)
     engine = start_engine()
     request = engine.add(PROMPT)
     engine.step()
@@ -222,9 +221,9 @@ def test_a_link_slower_than_prefill_is_tried_once_and_then_left_alone(start_engi
     start_engine().reused(PROMPT)
     with SlowLink(shard.address) as link:
         engine = start_engine(link.address, settings=WEIGHING | {"transport": "tcp"})
-        choice = engine.connector._scheduler._choice
+        costs = engine.connector._scheduler._costs
         for _ in range(9):
-            choice.note_prefill(1000, 0.5)
+            costs.note_prefill(1000, 0.5)
         link.bytes_per_s = 100_000  # 5 ms a token
         for _ in range(3):
             wait_until(lambda: engine.connector._scheduler._client.transport)
@@ -233,7 +232,7 @@ def test_a_link_slower_than_prefill_is_tried_once_and_then_left_alone(start_engi
         assert engine.counts["fallbacks:recompute_faster"] == 2
 
         link.bytes_per_s = 1e9
-        choice.note_prefill(100_000, 50)
+        costs.note_prefill(100_000, 50)
         assert wait_until(lambda: engine.reused(PROMPT)) > 0
         assert engine.counts["time_saved_seconds"] > 0
 
@@ -250,7 +249,7 @@ def test_prefill_speed_is_that_of_the_steps_that_prefill(start_engine, monkeypat
     monkeypatch.setattr(engine.scheduler, "update_from_output", take_a_millisecond_a_token)
     with patch("kvstore_vllm.scheduler.time", monotonic=lambda: now_s[0]):
         engine.reused(PROMPT, max_tokens=20)
-    assert engine.connector._scheduler._choice.allowance_s(1000) == pytest.approx(1)
+    assert engine.connector._scheduler._costs.allowance_s(1000) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("seed", range(4))

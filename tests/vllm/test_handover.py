@@ -18,7 +18,7 @@ def prefill(engine):
 
 
 def test_the_decoder_waits_for_blocks_that_are_on_their_way(start_engine, monkeypatch):
-    monkeypatch.setattr("kvstore_vllm.scheduler.HANDOVER_SILENCE_S", 60)
+    monkeypatch.setattr("kvstore_vllm.loads.HANDOVER_SILENCE_S", 60)
     prefiller = start_engine(tp=2, max_num_batched_tokens=2 * BLOCK)
     decoder = start_engine(settings={"always_load": False})
     decoder.reused(prompt(600, seed=1))  # shows it that recompute is faster
@@ -33,20 +33,22 @@ def test_the_decoder_waits_for_blocks_that_are_on_their_way(start_engine, monkey
 
 
 def test_blocks_that_never_come_are_computed(start_engine, monkeypatch):
-    monkeypatch.setattr("kvstore_vllm.scheduler.HANDOVER_SILENCE_S", 0.2)
+    monkeypatch.setattr("kvstore_vllm.loads.HANDOVER_SILENCE_S", 0.2)
     decoder = start_engine()
     decoder.reused(PROMPT[: 2 * BLOCK])
     assert decoder.reused(PROMPT, kv_transfer_params={"do_remote_prefill": True}) == 2 * BLOCK
     assert decoder.counts["fallbacks:handover_late"] == 1
 
 
-def test_a_prefiller_whose_saves_fail_promises_nothing(start_engine):
+def test_only_the_request_whose_save_failed_promises_nothing(start_engine):
     prefiller = start_engine()
+    failing = prefiller.add(prompt(2 * BLOCK, seed=1), 1000, kv_transfer_params=TO_PREFILL)
     with patch.object(Client, "put", return_value=0):
-        prefiller.reused(PROMPT)
-    assert prefill(prefiller)["do_remote_prefill"] is False
+        prefiller.run(until=lambda: prefiller.counts["dropped_saves:full"])
+    assert prefill(prefiller) == {"do_remote_prefill": True}
+    failing.max_tokens = failing.num_output_tokens + 1
     prefiller.run()
-    assert prefill(prefiller)["do_remote_prefill"] is True
+    assert prefiller.handed_on[failing.request_id] == {"do_remote_prefill": False}
 
 
 def test_parameters_of_any_shape_are_harmless(start_engine):

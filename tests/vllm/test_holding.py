@@ -72,7 +72,7 @@ def test_a_block_goes_back_to_the_tier_before_it_is_overwritten(
         # A real step takes longer than the tier's answer and the copy.
         while not request.is_finished():
             engine.step()
-            engine.connector._scheduler._replica.flush()
+            engine.connector._scheduler._planners.replica.flush()
             wait_until(lambda: all(s.released.is_set() for s in holding(engine)))
     engine.run()
     assert engine.counts["returned_tokens"] >= 6 * BLOCK
@@ -82,7 +82,8 @@ def test_a_block_goes_back_to_the_tier_before_it_is_overwritten(
 
 
 def holding(engine):
-    return [each for w in engine.workers for each in w.connector._worker._holding.values()]
+    jobs = [job for worker in engine.workers for job in worker.connector._worker._holding]
+    return [saving for _, savings in jobs for saving in savings]
 
 
 def test_a_load_continues_a_head_that_only_the_engine_has(start_caching, start_shard):
@@ -102,7 +103,7 @@ def test_pages_on_their_way_back_are_not_reused(start_caching, start_engine, sta
     engine = start_caching(shard, max_num_batched_tokens=4096)
     engine.reused(first)
     empty(shard, first)
-    with held(PagedKV, "gather"), patch("kvstore.engine.choice.UNWEIGHED_SLACK_S", 0.2):
+    with held(PagedKV, "gather"), patch("kvstore.engine.cost_model.UNWEIGHED_SLACK_S", 0.2):
         other = engine.add(prompt(17 * BLOCK + 5, seed=1))
         engine.run(until=other.is_finished)
     engine.run()
@@ -115,7 +116,7 @@ def test_a_frozen_tier_holds_no_page_and_hears_all_again_when_it_wakes(start_cac
     engine, last = start_caching(shard), prompt(6 * BLOCK + 5, seed=5)
     engine.reused(prompt(6 * BLOCK + 5))
     freeze(shard.process)
-    with patch("kvstore.engine.choice.UNWEIGHED_SLACK_S", 0.05):
+    with patch("kvstore.engine.cost_model.UNWEIGHED_SLACK_S", 0.05):
         for seed in range(1, 6):
             assert engine.reused(prompt(6 * BLOCK + 5, seed)) == 0
     shard.process.send_signal(signal.SIGCONT)
@@ -129,7 +130,7 @@ def test_what_an_aborted_request_never_computed_is_not_held(start_caching, shard
     engine.run(until=lambda: request.num_computed_tokens >= 4 * BLOCK)
     engine.abort(request)
     engine.run()
-    engine.connector._scheduler._replica.flush()
+    engine.connector._scheduler._planners.replica.flush()
     assert tokens_of(shard, tokens)[0] == 4 * BLOCK
 
 
@@ -137,7 +138,7 @@ def test_a_consumer_reports_nothing_as_held_and_a_reset_takes_a_replica_back(sta
     consumer, both = start_caching(shard, "c", role="kv_consumer"), start_caching(shard)
     for engine in (consumer, both):
         engine.reused(prompt(2 * BLOCK + 5))
-        engine.connector._scheduler._replica.flush()
+        engine.connector._scheduler._planners.replica.flush()
     assert [tokens_of(shard, prompt(2 * BLOCK + 5), name)[0] for name in "ca"] == [0, 2 * BLOCK]
     both.connector.reset_cache()
     wait_until(lambda: status(shard).pool.replicas == 1)
@@ -157,8 +158,10 @@ def test_the_books_match_vllms_cache_after_seeded_traffic(start_caching, start_s
         engine.step()
     engine.run()
     side = engine.connector._scheduler
-    side._replica.flush()
-    books = side._saves._cache._by_key
+    side._planners.replica.flush()
+    books = side._planners.saves.tracker._by_key
     assert engine.counts["returned_tokens"]
-    assert side._replica._held <= books.keys()
-    assert status(shard).pool.held_blocks == len(side._replica._held) * len(side._prefixes.parts)
+    assert side._planners.replica._held <= books.keys()
+    assert status(shard).pool.held_blocks == len(side._planners.replica._held) * len(
+        side._planners.space.parts(side._groups.chained)
+    )

@@ -2,19 +2,24 @@
 
 import shutil
 import time
-from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
-from engine import BLOCK, allocate_kv_cache, full, prompt, write_model
+from checking_worker import allocate_kv_cache
+from engine import BLOCK, engine_config, mla, prompt, write_model
 from huggingface_hub import ResolvedRevision
-from vllm.config import MultiModalConfig
+from model_families import small_recurrent
+from releases import BY_MANAGER
+from vllm.config import MultiModalConfig, PoolerConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.attention import Attention, PrefillPrefixLMAttention
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.kv_cache_interface import HiddenStateCacheSpec
 
 from kvstore_vllm import UnsupportedModelError
+from kvstore_vllm.refusals import refuse_by_layer
 from support import status, wait_until
 
 PROMPT = prompt(3 * BLOCK + 9)
@@ -76,11 +81,9 @@ def test_weights_that_may_have_changed_under_the_engine_are_not_shared(
         file = model / "model.safetensors"
         wait_until(lambda: write_model(model) and file.stat().st_ctime_ns > int(config.instance_id))
 
-    reset = start_engine(model=model)
-    assert reset.scheduler.reset_prefix_cache(reset_connector=True)
-    for engine in (reset, start_engine(model=model, adjust=replace_while_starting)):
-        assert engine.reused(PROMPT) == 0
-        assert engine.counts == {"fallbacks:unshared": 1}
+    engine = start_engine(model=model, adjust=replace_while_starting)
+    assert engine.reused(PROMPT) == 0
+    assert engine.counts == {"fallbacks:unshared": 1}
     assert status(shard).pool.blocks == 0
 
 
@@ -151,16 +154,29 @@ def bidirectional(config):
     config.attention_config.use_non_causal = True
 
 
+def prefix_lm(config):
+    config.scheduler_config.scheduler_cls = (
+        "vllm.v1.core.sched.prefix_lm_scheduler.PrefixLMScheduler"
+    )
+
+
 def context_parallel(config):
-    config.parallel_config.decode_context_parallel_size = 2
+    config.parallel_config.prefill_context_parallel_size = 2
+
+
+def with_hidden_states(page_tokens, tp, layer):
+    with patch("releases.specs.MLAAttentionSpec", HiddenStateCacheSpec):
+        return mla(page_tokens, tp, layer)
 
 
 @pytest.mark.parametrize(
     ("arguments", "feature"),
     [
-        ({"spec": partial(full, window=64)}, "sliding-window attention"),
         ({"adjust": bidirectional}, "bidirectional"),
-        ({"adjust": context_parallel}, "context parallelism"),
+        ({"adjust": prefix_lm}, "bidirectional"),
+        ({"adjust": context_parallel}, "prefill context parallelism"),
+        ({"spec": with_hidden_states}, "HiddenStateCache"),
+        (small_recurrent(enable_prefix_caching=False), "add --enable-prefix-caching"),
     ],
 )
 def test_other_state_is_refused_by_name(start_engine, arguments, feature):
@@ -168,10 +184,37 @@ def test_other_state_is_refused_by_name(start_engine, arguments, feature):
         start_engine(**arguments)
 
 
-def test_a_hybrid_model_is_refused_before_vllm_sizes_its_cache(start_engine, tmp_path):
-    model = write_model(tmp_path, architectures=["FalconH1ForCausalLM"], model_type="falcon_h1")
-    with pytest.raises(UnsupportedModelError, match="Mamba"):
-        start_engine(model=model, adjust=get_kv_connector_cache_layout)
+def test_a_model_is_refused_before_vllm_sizes_its_cache(model):
+    bidirectional(config := engine_config("unused", model))
+    with pytest.raises(UnsupportedModelError, match="bidirectional"):
+        get_kv_connector_cache_layout(config)
+
+
+def test_a_layer_that_attends_to_later_tokens_is_refused():
+    refuse_by_layer(Attention.__new__(Attention))
+    with pytest.raises(UnsupportedModelError, match="bidirectional"):
+        refuse_by_layer(PrefillPrefixLMAttention.__new__(PrefillPrefixLMAttention))
+
+
+def mean_pooling(config):
+    config.model_config.runner_type = "pooling"
+    config.model_config.pooler_config = PoolerConfig(seq_pooling_type="MEAN")
+
+
+def routed_experts(config):
+    config.aux_output_config.enable_return_routed_experts = True
+
+
+@pytest.mark.parametrize("adjust", [mean_pooling, routed_experts])
+def test_an_engine_that_needs_more_than_kv_of_each_token_never_loads(start_engine, adjust):
+    start_engine().reused(PROMPT)
+    # vLLM's own store of routed experts needs real workers.
+    store = "create_aux_output_scheduler_connector" if BY_MANAGER else "AuxOutputSchedulerConnector"
+    with patch(f"vllm.v1.core.sched.scheduler.{store}", return_value=None):
+        engine = start_engine(adjust=adjust)
+    request = engine.add(PROMPT)
+    assert engine.connector.get_num_new_matched_tokens(request, 0) == (0, False)
+    engine.abort(request)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +224,7 @@ def test_an_unknown_tensor_layout_is_refused(start_engine, monkeypatch, change):
     def allocate(*arguments):
         return {name: change(tensor) for name, tensor in allocate_kv_cache(*arguments).items()}
 
-    monkeypatch.setattr("engine.allocate_kv_cache", allocate)
+    monkeypatch.setattr("checking_worker.allocate_kv_cache", allocate)
     with pytest.raises(UnsupportedModelError, match="this KV layout"):
         start_engine()
 

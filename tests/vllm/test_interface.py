@@ -8,12 +8,12 @@ import vllm
 from engine import BLOCK, prompt
 from prometheus_client import REGISTRY as METRICS
 from vllm.config import LoRAConfig, MultiModalConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from kvstore_vllm import KVStoreConnector, identity, refusals, share
+from kvstore_vllm import KVStoreConnector, groups, identity, layout
 
 
 def source_of(module):
@@ -30,7 +30,7 @@ def test_the_manual_names_this_release():
 def test_every_hook_is_one_of_vllms_and_takes_its_arguments():
     hooks = [name for name in vars(KVStoreConnector) if not name.startswith("_")]
     for name in hooks:
-        theirs = getattr(KVConnectorBase_V1, name)
+        theirs = getattr(KVConnectorBase_V1, name, None) or getattr(SupportsHMA, name)
         if not isinstance(theirs, property):
             named = inspect.signature(theirs).parameters.values()
             positional = [each for each in named if each.kind == each.POSITIONAL_OR_KEYWORD]
@@ -39,12 +39,12 @@ def test_every_hook_is_one_of_vllms_and_takes_its_arguments():
 
 
 def test_the_names_that_are_looked_for_exist():
-    for kind in (*refusals._SUPPORTED, *refusals._FEATURES):
+    for kind in {*groups._KINDS, *groups._SCRATCH} - {"SlidingWindowMLA"}:
         assert hasattr(kv_cache_interface, f"{kind}Spec") or hasattr(managers, f"{kind}Manager")
     assert set(identity._MEDIA_SETTINGS) <= set(MultiModalConfig.__dataclass_fields__)
     assert set(identity._ADAPTER_SETTINGS) <= set(LoRAConfig.__dataclass_fields__)
     files = ("cpu_attn", "flash_attn", "flashinfer", "flex_attention", "triton_attn")
-    for backend, file in zip(sorted(share._HEADS_APART), files, strict=True):
+    for backend, file in zip(sorted(layout._HEADS_APART), files, strict=True):
         assert f"class {backend}(" in source_of(f"v1.attention.backends.{file}")
     assert "layer.isa = " in source_of("v1.attention.backends.cpu_attn")
     assert "mm_processor_cache_gb == 0" in source_of("renderers.base")
@@ -55,7 +55,9 @@ def test_the_engine_core_calls_what_these_tests_call_in_its_place():
     assert "set_xfer_handshake_metadata_pp_aware(" in core
     assert 'engine_id}_dp{dp_rank}"' in core
     assert "init_kv_output_aggregator(" in core
-    assert core.index("resolve_kv_cache_layout(") < core.index("get_kv_cache_configs(")
+    assert core.index("resolve_kv_cache_layout(") < core.index("determine_available_memory(")
+    for method in ("get_draft_model", "reload_weights", "update_weights", "reset_weights"):
+        assert f"def {method}(" in source_of("v1.worker.gpu_worker")
 
 
 def test_the_instance_id_is_the_time_of_the_start(start_engine):

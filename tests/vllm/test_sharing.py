@@ -37,13 +37,14 @@ PAIRS = {
     "heads outermost": ({"layout": "LHBNC"}, {"layout": "BHLNC"}),
     "tp 2 to 1": ({"tp": 2}, {}),
     "tp 1 to 4": ({}, {"tp": 4, "layout": "LBNHC"}),
+    "more ranks than heads": ({"tp": 8}, {"tp": 2}),
     "pp 2, tp 2 to 1": ({"pp": 2, "tp": 2}, {"pp": 2}),
     "fp8, tp 2 to 1": ({"spec": fp8, "tp": 2}, {"spec": fp8}),
     "stored as fp8, tp 2 to 1": ({"tp": 2} | AS_FP8, AS_FP8),
     "mla, tp 2 to 1": ({"spec": mla, "tp": 2}, {"spec": mla}),
     "mla, tp 1 to 4": ({"spec": mla}, {"spec": mla, "tp": 4}),
     "mla with an indexer": both(spec=with_indexer, layout="BLHNC"),
-    "some sliding windows": both(spec=half_sliding),
+    "windows kept as full layers": both(spec=half_sliding, disable_hybrid_kv_cache_manager=True),
     "an unknown backend": both(backend="NewBackend", tp=2),
 }
 
@@ -118,10 +119,9 @@ def test_a_request_looks_again_while_it_is_queued(start_engine, monkeypatch):
     monkeypatch.setattr("kvstore_vllm.scheduler._REFRESH_S", 0)
     engine = start_engine(max_num_seqs=1)
     ahead, request = engine.add(prompt(5, seed=1), max_tokens=3000), engine.add(PROMPT)
-    turn = engine.connector._scheduler._turns[request.request_id]
-    engine.run(until=lambda: turn.found)
+    engine.run(until=lambda: engine.found_for(request))
     start_engine().reused(PROMPT)
-    engine.run(until=lambda: turn.found.blocks)
+    engine.run(until=lambda: engine.found_for(request).blocks)
     engine.abort(ahead)
     engine.run()
     assert engine.reused_by(request) == 5 * BLOCK

@@ -3,8 +3,8 @@
 from collections import deque
 from statistics import median_low
 
-# The share of the time spent on prefill that a tier in trouble may cost.
-RISK_SHARE = 0.05
+# The fraction of the time spent on prefill that a tier in trouble may cost.
+RISK_FRACTION = 0.05
 # Delays shorter than this are a busy host's, and say little about the tier.
 SLACK_S = 0.1
 # What to allow while there is no prefill speed to weigh the tier against.
@@ -21,15 +21,20 @@ _ALIKE_SPEEDS = 4
 
 def affordable_wait_s(work_s: float) -> float:
     """How long the tier may hold up a request whose own work takes `work_s`."""
-    return max(work_s * RISK_SHARE, SLACK_S)
+    return max(work_s * RISK_FRACTION, SLACK_S)
 
 
-class Choice:
-    """One for each engine. With `always_load` it measures and never declines."""
+class LoadCostModel:
+    """Measures how fast one engine prefills and loads, and says which of the two to do.
+
+    It also says how long a request may wait for the tier. If such a wait times out, later requests
+    skip it for a while, so that a slow tier costs at most `RISK_FRACTION` of the prefill time. With
+    `always_load` it still measures, but never declines a load. One thread calls it.
+    """
 
     def __init__(self, always_load: bool = False) -> None:
         self._always_load = always_load
-        # Pauses are measured in this, so that retries cost a fixed share at any request rate.
+        # Pauses are measured in this, so that retries cost a fixed fraction at any request rate.
         self._prefilled_s = 0.0
         self._prefill_s_per_token: deque[float] = deque(maxlen=_PREFILL_SAMPLES)
         self._best_case_s_per_token: float | None = None
@@ -49,24 +54,29 @@ class Choice:
             best = seconds / _TELLING_STEP_TOKENS
             self._best_case_s_per_token = min(best, self._best_case_s_per_token or best)
 
-    def note_load(self, tokens: int, seconds: float, fell_behind: bool) -> float:
-        """`tokens` arrived. Returns the seconds that this saved, which may be below zero."""
+    def note_load(
+        self, tokens: int, seconds: float, fell_behind: bool, size_tokens: int | None = None
+    ) -> float:
+        """`tokens` arrived. Returns the seconds that this saved, which may be below zero.
+
+        A load with a checkpoint moves as many bytes as `size_tokens` without one would.
+        """
         kept = 0.0 if fell_behind else _LOAD_DECAY
-        self._load_tokens = self._load_tokens * kept + (0 if fell_behind else tokens)
+        self._load_tokens = self._load_tokens * kept + (0 if fell_behind else size_tokens or tokens)
         self._load_s = self._load_s * kept + seconds
         if (recompute_s := self._recompute_s(tokens)) is None:
             saved_s = -seconds if fell_behind else 0.0
         else:
             saved_s = recompute_s - seconds
         lost_s = max(-saved_s, SLACK_S if fell_behind else 0)
-        self._retry_loads_at = self._prefilled_s + lost_s / RISK_SHARE
+        self._retry_loads_at = self._prefilled_s + lost_s / RISK_FRACTION
         return saved_s
 
     def note_late_lookup(self, waited_s: float) -> None:
         if waited_s:
-            self._retry_lookups_at = self._prefilled_s + waited_s / RISK_SHARE
+            self._retry_lookups_at = self._prefilled_s + waited_s / RISK_FRACTION
 
-    def lookup_patience_s(self, tokens: int) -> float:
+    def max_lookup_wait_s(self, tokens: int) -> float:
         """How long a prompt may wait to hear what the tier has of it."""
         if self._always_load:
             return UNWEIGHED_SLACK_S
@@ -77,9 +87,9 @@ class Choice:
         return affordable_wait_s(recompute_s)
 
     def note_wait_for_room(self, waited_s: float) -> None:
-        self._retry_room_at = max(self._retry_room_at, self._prefilled_s + waited_s / RISK_SHARE)
+        self._retry_room_at = max(self._retry_room_at, self._prefilled_s + waited_s / RISK_FRACTION)
 
-    def room_patience_s(self, tokens: int) -> float:
+    def max_room_wait_s(self, tokens: int) -> float:
         """How long a prompt may wait while what it will overwrite goes back to the tier."""
         if self._always_load:
             return UNWEIGHED_SLACK_S
@@ -87,20 +97,24 @@ class Choice:
             return 0.0
         return affordable_wait_s(self._recompute_s(tokens) or 0.0)
 
-    def worth_loading(self, tokens: int, round_trip_s: float) -> bool:
+    def worth_loading(
+        self, tokens: int, round_trip_s: float, size_tokens: int | None = None
+    ) -> bool:
         if (recompute_s := self.allowance_s(tokens)) is None:
             return True
         # Only a load can show that a slow tier has recovered, so its speed is forgotten in time.
         if self._prefilled_s >= self._retry_loads_at:
             return 2 * round_trip_s < recompute_s
-        return self._load_s * tokens < (recompute_s - 2 * round_trip_s) * self._load_tokens
+        spare_s = recompute_s - 2 * round_trip_s
+        return self._load_s * (size_tokens or tokens) < spare_s * self._load_tokens
 
-    def head_share(self) -> float:
+    def head_fraction(self) -> float:
         """How much of a prefix to compute while the rest loads, so that both end together."""
         prefill_s, load_s = self.speeds()
         if self._always_load or not (self._prefill_s_per_token and self._load_s):
             return 0.0
-        if not load_s:  # the last load fell behind. A short tail finds out by how much, for free
+        # The last load fell behind. Loading a short tail measures by how much, at no cost.
+        if not load_s:
             return 1 - 1 / _ALIKE_SPEEDS
         alike = 1 / _ALIKE_SPEEDS <= load_s / prefill_s <= _ALIKE_SPEEDS
         return load_s / (load_s + prefill_s) if alike else 0.0

@@ -19,6 +19,8 @@ _BLOCKS_PER_ASK = 256
 
 
 class Block(NamedTuple):
+    """A block in vLLM's pages. `hashes` are the ones that vLLM gave those pages at the time."""
+
     key: bytes
     parent: bytes | None
     pages: Sequence[KVCacheBlock]
@@ -31,8 +33,12 @@ class Block(NamedTuple):
         return all(then is not None and page.block_hash is then for page, then in pairs)
 
 
-class OwnCache:
-    """vLLM reuses pages from the head of its free queue. Blocks near that count as dropped."""
+class EngineCacheTracker:
+    """Tells the tier which blocks vLLM is about to drop, and saves those that the tier asks for.
+
+    vLLM reuses pages from the head of its free queue, so blocks near that head count as dropped.
+    The scheduler's thread calls it. Lookup threads only test whether it contains a key.
+    """
 
     def __init__(
         self,
@@ -52,7 +58,7 @@ class OwnCache:
         self._asked_pages: set[int] = set()
         self._pinned_pages = 0
         self._cleared: tuple[int, ...] = ()
-        self.lost_blocks = 0
+        self._lost_blocks = 0
 
     @property
     def busy(self) -> bool:
@@ -61,8 +67,13 @@ class OwnCache:
     def __contains__(self, key: object) -> bool:
         return key in self._by_key
 
+    def take_lost_blocks(self) -> int:
+        """How many blocks the tier has asked for too late since the last call."""
+        lost, self._lost_blocks = self._lost_blocks, 0
+        return lost
+
     def note(self, key: bytes, parent: bytes | None, pages: Sequence[KVCacheBlock]) -> None:
-        """A block that is computed, and whose use was reported."""
+        """Starts to track a block that is computed, and whose use the tier has been told of."""
         if same := self._by_key.get(key):
             self._remove(same)
         if missed := {old.key: old for page in pages if (old := self._by_page.get(page.block_id))}:
@@ -71,7 +82,10 @@ class OwnCache:
         self._by_page.update((page.block_id, block) for page in pages)
 
     def clear(self, pages: int, queued_pages: int) -> bool:
-        """Works ahead of vLLM. Whether it could take so many pages now, and nothing be lost."""
+        """Offers the tier the blocks that vLLM will overwrite next.
+
+        Returns whether vLLM could take `pages` now without losing a block that the tier wants.
+        """
         self._take_answers()
         total = self._pool.num_gpu_blocks
         most = min(_STEPS_AHEAD * self._step_pages, int(total * _MOST_POOL_SHARE))
@@ -88,7 +102,7 @@ class OwnCache:
         return span >= pages and self._asked_pages.isdisjoint(near[:pages])
 
     def _release(self, pages: list[KVCacheBlock]) -> None:
-        """Back to the head of the queue. vLLM's own call would make them the last to go."""
+        """Returns pages to the head of the queue. vLLM's own call would put them at its tail."""
         self._pinned_pages -= len(pages)
         for page in pages:
             page.ref_cnt -= 1
@@ -113,7 +127,7 @@ class OwnCache:
             self._asked_pages.difference_update(p.block_id for b in blocks for p in b.pages)
             wanted = list(compress(blocks, answer.result()))
             intact = [block for block in wanted if block.is_intact]
-            self.lost_blocks += len(wanted) - len(intact)
+            self._lost_blocks += len(wanted) - len(intact)
             for run in _runs(intact):
                 self._pinned_pages += sum(len(block.pages) for block in run)
                 self._give_back(run, self._release)

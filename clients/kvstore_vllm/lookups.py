@@ -1,0 +1,181 @@
+"""Each request's keys, and how far the tier can restore it, found off the scheduler's thread."""
+
+import logging
+import time
+from collections.abc import Container
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import islice, takewhile
+
+from vllm.config import VllmConfig
+from vllm.v1.request import Request
+
+import kvstore
+from kvstore.keys import part_keys
+from kvstore_vllm import identity
+from kvstore_vllm.adapters import Adapters
+from kvstore_vllm.checkpoints import Checkpoint, Checkpoints
+from kvstore_vllm.groups import CacheGroups
+from kvstore_vllm.request_state import RequestState
+from kvstore_vllm.sharing import KeySpace
+
+_LOOKUP_THREADS = 4
+# Each try costs a round trip, and only a checkpoint that is partly evicted needs another.
+_CHECKPOINT_TRIES = 4
+_log = logging.getLogger("kvstore.vllm")
+
+
+@dataclass
+class Chain:
+    """A request's keys, which grow as it generates."""
+
+    namespace: kvstore.Namespace
+    request: Request
+    salt: str | None
+    adapter: str | None
+    media: list[kvstore.Media]
+    most_tokens: int
+    _keys: list[bytes] = field(default_factory=list)
+
+    def keys(self) -> list[bytes]:
+        known = self._keys
+        known_tokens = len(known) * self.namespace.block_tokens
+        tokens = self.request.all_token_ids[known_tokens : self.most_tokens]
+        keys = self.namespace.keys(tokens, self.salt, self.adapter, self.media, after=known)
+        self._keys = keys
+        return keys
+
+
+@dataclass(frozen=True)
+class Found:
+    """A request can continue after `blocks`. The tier has `chain_blocks`, which may be more."""
+
+    blocks: int = 0
+    chain_blocks: int = 0
+    round_trip_s: float = 0.0
+
+
+@dataclass(eq=False)
+class Prefix:
+    """One request's lookups in one key space. Only `Lookups` changes it.
+
+    `chain` stays None if the request's tokens do not determine its KV.
+    """
+
+    state: RequestState
+    space: KeySpace
+    # The keys that the engine's own cache holds.
+    held: Container[bytes]
+    chain: Chain | None = None
+    found: Found | None = None
+    looked_up_at: float = 0.0
+    lookup: Future[None] | None = None
+
+    @property
+    def looking(self) -> bool:
+        return self.lookup is not None and not self.lookup.done()
+
+    def keys(self) -> list[bytes]:
+        return self.chain.keys() if self.chain else []
+
+
+class Lookups:
+    """A request has one lookup at a time, so the queue is bounded by the engine's own."""
+
+    def __init__(
+        self,
+        config: VllmConfig,
+        client: kvstore.Client,
+        groups: CacheGroups,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self._client = client
+        self._groups = groups
+        self._checkpoints = checkpoints
+        self._adapters = Adapters(identity.adapter_settings(config))
+        self._media_is_named = identity.media_is_named_by_content(config)
+        self._threads = ThreadPoolExecutor(_LOOKUP_THREADS, "kvstore-lookup")
+
+    def look_up(self, prefix: Prefix) -> None:
+        if not prefix.looking:
+            prefix.looked_up_at = time.monotonic()
+            prefix.lookup = self._threads.submit(self._look_up, prefix)
+
+    def look_up_anew(self, prefix: Prefix) -> None:
+        prefix.found = None
+        self.look_up(prefix)
+
+    def correct(self, prefix: Prefix, blocks: int) -> None:
+        """A load has shown that the tier no longer has more than so many."""
+        prefix.found = Found(blocks, blocks)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _look_up(self, prefix: Prefix) -> None:
+        found = Found()
+        try:
+            prefix.chain = prefix.chain or self._chain(prefix)
+            if keys := prefix.keys():
+                found = self._find(prefix, keys)
+        except Exception:
+            _log.exception("kvstore: a lookup failed, so its request goes without the tier")
+            prefix.chain = None
+        prefix.found = found
+
+    def _find(self, prefix: Prefix, keys: list[bytes]) -> Found:
+        # The tier may have a chain's tail and leave its head to this engine.
+        held = () if prefix.state.must_save else prefix.held
+        first = len(list(takewhile(held.__contains__, keys)))
+        parts = prefix.space.parts(self._groups.chained)
+        pieces = part_keys(keys[first:], parts)
+        started = time.monotonic()
+        chain_blocks = first + self._client.lookup(pieces) // len(parts) if parts else len(keys)
+        round_trip_s = time.monotonic() - started
+        if not self._groups.checkpointed:
+            return Found(chain_blocks, chain_blocks, round_trip_s)
+        reusable = self._groups.reusable_blocks(prefix.state.request.num_tokens)
+        blocks = self._last_checkpoint(prefix, keys[: min(chain_blocks, reusable)])
+        return Found(blocks, chain_blocks if parts else blocks, round_trip_s)
+
+    def _last_checkpoint(self, prefix: Prefix, keys: list[bytes]) -> int:
+        """Asks about one piece at every block, and then about all pieces of the latest found."""
+        request = prefix.state.request
+        places = {n: self._checkpoints.at(request, keys, n) for n in range(len(keys), 0, -1)}
+        first_pieces = {n: self._first_piece(prefix.space, place) for n, place in places.items()}
+        asked = list(filter(None, first_pieces.values()))
+        if not places or (present := self._client.present(asked)) is None:
+            return 0
+        absent = {piece for piece, is_there in zip(asked, present, strict=True) if not is_there}
+        candidates = (n for n, piece in first_pieces.items() if piece not in absent)
+        for blocks in islice(candidates, _CHECKPOINT_TRIES):
+            for group in self._groups.checkpointed:
+                block_keys = self._checkpoints.keys(places[blocks], group)
+                pieces = part_keys(block_keys, prefix.space.parts([group]))
+                if pieces and self._client.lookup(pieces) < len(pieces):
+                    break
+            else:
+                return blocks
+        return 0
+
+    def _first_piece(self, space: KeySpace, checkpoint: Checkpoint) -> bytes | None:
+        for group in self._groups.checkpointed:
+            if keys := self._checkpoints.keys(checkpoint, group, most=1):
+                return part_keys(keys, space.layouts[group.index][0].parts[:1])[0]
+        return None
+
+    def _chain(self, prefix: Prefix) -> Chain | None:
+        request, namespace = prefix.state.request, prefix.space.namespace
+        # A streaming session's tokens may be taken back.
+        if request.prompt_embeds is not None or request.resumable:
+            return None
+        adapter = None
+        if request.lora_request and not (adapter := self._adapters.name(request.lora_request)):
+            return None
+        media = [
+            kvstore.Media(item.mm_position.offset, item.identifier) for item in request.mm_features
+        ]
+        most_tokens = prefix.space.most_blocks(self._groups.chained) * namespace.block_tokens
+        if media and not self._media_is_named:
+            most_tokens = min(most_tokens, min(media).start_token)
+        return Chain(namespace, request, prefix.state.salt, adapter, media, most_tokens)

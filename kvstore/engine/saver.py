@@ -1,0 +1,158 @@
+"""Saves blocks from an engine's memory in the background. Any failure ends as a short count."""
+
+import logging
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+
+from kvstore.client import Client
+from kvstore.engine.copy_stream import CopyStream
+from kvstore.engine.runs import Run, Shortfall, TransferResult
+
+STAGING_BYTES = 512 << 20
+MAX_SAVES = 4096
+_PARENT_POLL_S = 0.005
+_log = logging.getLogger("kvstore.engine")
+
+
+@dataclass(eq=False)
+class Saving:
+    """A save under way. Only the saver's threads change it."""
+
+    # Set once the engine's memory is no longer read. That does not depend on the tier's speed.
+    released: threading.Event = field(default_factory=threading.Event)
+    ended: Future[TransferResult] = field(default_factory=Future)
+    stored_blocks: int = 0
+    refused: Shortfall | None = None
+
+
+class Saver:
+    """One thread copies blocks into staging buffers, and another sends those to the tier.
+
+    The engine's thread calls `save`, which never waits. `model` and `reported` are as for
+    `Client.put`.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        device: torch.device,
+        largest_block_bytes: int,
+        model: str | None = None,
+        reported: bool = False,
+    ) -> None:
+        self._client = client
+        self._model = model
+        self._reported = reported
+        self._stream = CopyStream(device, largest_block_bytes)
+        self._spare_buffers: list[torch.Tensor] = []
+        self._staging = threading.Semaphore(max(STAGING_BYTES // self._stream.buffer_bytes, 1))
+        self._room = threading.Semaphore(MAX_SAVES)
+        self._closed = False
+        self._stager = ThreadPoolExecutor(1, "kvstore-stage")
+        self._sender = ThreadPoolExecutor(1, "kvstore-send")
+
+    def save(self, run: Run, hold_s: float, parent_wait_s: float = 0.0) -> Saving:
+        """Copies the blocks out, then sends them. What finds no staging in `hold_s` is dropped.
+
+        `parent_wait_s` is for a run whose parent another process is saving at the same time.
+        """
+        saving = Saving()
+        if self._room.acquire(blocking=False):
+            until = time.monotonic() + hold_s
+            self._stager.submit(self._stage, saving, run, until, parent_wait_s, self._stream.mark())
+        else:
+            saving.released.set()
+            saving.ended.set_result(TransferResult(0, shortfall="busy"))
+        return saving
+
+    def close(self) -> None:
+        """Ends every save after its batch under way."""
+        self._closed = True
+        self._stager.shutdown()
+        self._sender.shutdown()
+
+    def _stage(
+        self,
+        saving: Saving,
+        run: Run,
+        until: float,
+        parent_wait_s: float,
+        mark: torch.cuda.Event | None,
+    ) -> None:
+        shortfall: Shortfall | None = None
+        step = run.format.blocks_per_batch(self._stream.buffer_bytes)
+        try:
+            # A block is never read without its parent, unless a replica is known to hold that.
+            if run.parent and not self._reported:
+                self._sender.submit(self._check_parent, saving, run.parent, parent_wait_s)
+            with self._stream.after(mark):
+                for first in range(0, run.blocks, step):
+                    if saving.refused or self._closed or not self._client.transport:
+                        shortfall = "unavailable"
+                        break
+                    if not self._staging.acquire(timeout=max(until - time.monotonic(), 0)):
+                        shortfall = "staging_full"
+                        break
+                    count = min(step, run.blocks - first)
+                    buffer = self._fill_buffer(run, first, count)
+                    self._sender.submit(self._send, saving, run, first, count, buffer)
+        except Exception:
+            _log.exception("kvstore: a save failed, so it is dropped")
+            shortfall = "error"
+        saving.released.set()
+        self._sender.submit(self._end, saving, shortfall)
+
+    def _fill_buffer(self, run: Run, first: int, count: int) -> torch.Tensor:
+        try:
+            spare = self._spare_buffers
+            buffer = spare.pop() if spare else self._stream.new_host_buffer()
+            self._stream.from_engine(run.batch(buffer, count), first, run.gather)
+        except Exception:
+            self._staging.release()
+            raise
+        return buffer
+
+    def _check_parent(self, saving: Saving, parent: bytes, wait_s: float) -> None:
+        give_up_at = time.monotonic() + wait_s
+        while not self._closed and not self._client.lookup([parent]):
+            if time.monotonic() >= give_up_at or not self._client.transport:
+                saving.refused = self._or_unavailable("evicted")
+                return
+            time.sleep(_PARENT_POLL_S)
+
+    def _send(self, saving: Saving, run: Run, first: int, count: int, buffer: torch.Tensor) -> None:
+        try:
+            if self._closed:
+                saving.refused = saving.refused or "unavailable"
+            if saving.refused:
+                return
+            keys, pieces = run.pieces(first, run.batch(buffer, count))
+            stored = self._client.put(
+                keys,
+                pieces,
+                run.keys[first * run.format.parts - 1] if first else run.parent,
+                model=self._model,
+                reported=self._reported and not run.checkpoint,
+                checkpoint=run.checkpoint,
+            )
+            saving.stored_blocks += stored // run.format.parts
+            if stored < len(keys):
+                saving.refused = self._or_unavailable("full")
+        except Exception:
+            _log.exception("kvstore: a save failed, so it is dropped")
+            saving.refused = "error"
+        finally:
+            self._spare_buffers.append(buffer)
+            self._staging.release()
+
+    def _end(self, saving: Saving, shortfall: Shortfall | None) -> None:
+        self._room.release()
+        shortfall = saving.refused or shortfall
+        saving.ended.set_result(TransferResult(saving.stored_blocks, shortfall=shortfall))
+
+    def _or_unavailable(self, shortfall: Shortfall) -> Shortfall:
+        return shortfall if self._client.transport else "unavailable"
