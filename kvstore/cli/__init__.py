@@ -19,6 +19,7 @@ from kvstore.cli.simulate import simulate
 from kvstore.cli.soak import soak
 from kvstore.cli.status import status
 from kvstore.cli.top import top
+from kvstore.cli.verify import verify
 from kvstore.cli.vllm import demo_vllm
 
 # The sections of `kvstore --help`, in order. Listing a command here registers it.
@@ -28,6 +29,7 @@ _COMMANDS_BY_TASK: dict[str, list[click.Command]] = {
         status,
         top,
         doctor,
+        verify,
         drain,
         purge,
     ],

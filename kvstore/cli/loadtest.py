@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from kvstore.base.units import parse_duration
-from kvstore.cli.options import ADDRESS, model_option, need, option, show
+from kvstore.cli.options import ADDRESS, URLS, model_option, need, option, show
 from kvstore.cli.remote import with_credentials
 from kvstore.cli.vllm import need_vllm
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
@@ -39,13 +39,6 @@ def _levels(text: str) -> list[int]:
     return _steps(_MAX_CONCURRENCY, 1, text)
 
 
-def _url(text: str) -> str:
-    need("loadtest", "requests")
-    from kvstore_loadtest.endpoint import parse_url
-
-    return parse_url(text)
-
-
 def _page(text: str) -> Path:
     """Checked before the run, which takes a while."""
     if (page := Path(text)).suffix.lower() != ".html" or page.is_dir():
@@ -53,9 +46,6 @@ def _page(text: str) -> Path:
     if not (page.parent.is_dir() and os.access(page.parent, os.W_OK)):
         raise ValueError(f"there is no folder {str(page.parent)!r} to write in")
     return page
-
-
-_URLS = {"type": _url, "multiple": True, "metavar": "URL"}
 
 
 @click.group(invoke_without_command=True, subcommand_metavar="[users ...]")
@@ -76,12 +66,12 @@ _URLS = {"type": _url, "multiple": True, "metavar": "URL"}
 )
 @option("--seed", type=click.IntRange(0, (1 << 32) - 1), default=0, help="Of the documents.")
 @model_option
-@option("--endpoint", "endpoints", **_URLS, help="A vLLM server of your own. Repeat it for each.")
+@option("--endpoint", "endpoints", **URLS, help="A vLLM server of your own. Repeat it for each.")
 @option("--tier", **ADDRESS, help=f"Any shard of those servers.  [default: {DEFAULT_ADDRESS}]")
 # No variables for these: what is run is said on the command line.
 @click.option("--empty-memory", metavar="COMMAND", help="Restarts your shards, to measure disk.")
 @click.option("--empty-disk", metavar="COMMAND", help="Also wipes their disks, to measure backing.")
-@option("--dcgm", "exporters", **_URLS, help="A dcgm-exporter, to measure energy. May be repeated.")
+@option("--dcgm", "exporters", **URLS, help="A dcgm-exporter, to measure energy. May be repeated.")
 @option(
     "--watts", type=click.IntRange(1), help="What a busy server draws beyond idle, to estimate."
 )

@@ -56,6 +56,16 @@ def need(extra: str, *modules: str) -> None:
         raise click.ClickException(str(error)) from None
 
 
+def _url(text: str) -> str:
+    need("loadtest", "requests")
+    from kvstore_loadtest.endpoint import parse_url
+
+    return parse_url(text)
+
+
+URLS = {"type": _url, "multiple": True, "metavar": "URL"}
+
+
 def show(report: Any, as_json: bool, print_tables: Callable[[Any], None]) -> None:
     if as_json:
         click.echo(json.dumps(asdict(report), indent=2))

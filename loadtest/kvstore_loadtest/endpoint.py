@@ -1,4 +1,4 @@
-"""Timed calls to an OpenAI-compatible server, for Locust's users and for the reload report."""
+"""Calls to an OpenAI-compatible server, for Locust's users, the reload report and `verify`."""
 
 import json
 import os
@@ -19,6 +19,7 @@ from kvstore.base.malformed import MALFORMED
 MAX_PROMPT_TOKENS = 1 << 20
 _CONNECT_S, _SILENCE_S = 10.0, 600.0
 _SHOWN_BYTES = 300
+_TOP_LOGPROBS = 5
 # Past the special tokens, and within any real vocabulary.
 _TOKEN_IDS = (1000, 20_000)
 
@@ -37,6 +38,15 @@ class Answer:
     tokens: int
     # Both are 0 if the server does not say.
     prompt_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Greedy:
+    """An answer at temperature 0, as the likeliest tokens at each of its positions."""
+
+    top_logprobs: list[dict[str, float]]
+    kv_transfer_params: dict[str, Any]
     cached_tokens: int
 
 
@@ -111,9 +121,21 @@ class Endpoint:
                 seconds=ended - started,
                 tokens=int(usage.get("completion_tokens") or len(times)),
                 prompt_tokens=int(usage.get("prompt_tokens") or 0),
-                cached_tokens=int(
-                    (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-                ),
+                cached_tokens=_cached_tokens(usage),
+            )
+
+    def greedy(self, model: str, prompt: list[int], tokens: int, salt: str | None) -> Greedy:
+        body = {"model": model, "prompt": prompt, "max_tokens": tokens, "cache_salt": salt}
+        body |= {"temperature": 0, "ignore_eos": True, "logprobs": _TOP_LOGPROBS}
+        with self._call("/v1/completions", body | {"return_tokens_as_token_ids": True}) as response:
+            answer = response.json()
+            tops = answer["choices"][0]["logprobs"]["top_logprobs"]
+            if len(tops) != tokens or not all(tops):
+                raise ValueError("it lacks log probabilities")
+            return Greedy(
+                [{token: float(value) for token, value in top.items()} for top in tops],
+                dict(answer.get("kv_transfer_params") or {}),
+                _cached_tokens(answer["usage"]),
             )
 
     @contextmanager
@@ -135,6 +157,10 @@ class Endpoint:
             while cause.__context__:  # the outer ones name objects, so no two would read alike
                 cause = cause.__context__
             raise EndpointError(f"{url} failed: {cause}") from None
+
+
+def _cached_tokens(usage: dict[str, Any]) -> int:
+    return int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
 
 
 def _events(response: requests.Response) -> Iterator[dict[str, Any]]:

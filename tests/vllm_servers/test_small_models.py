@@ -97,3 +97,10 @@ def test_the_demo(tmp_path):
     table = subprocess.check_output([*KVSTORE, "demo-vllm", "--model", tmp_path], text=True)
     assert [line.split()[-2] for line in table.splitlines() if "Tokens reused" in line] == ["896"]
     assert " yes " in table
+
+
+def test_the_hybrid_demo():
+    command = [*KVSTORE, "demo-vllm", "--hybrid", "--json"]
+    report = json.loads(subprocess.check_output(command, text=True))
+    assert 0 < report["prompt_tokens"] - report["reused_tokens"] <= 512
+    assert report["reload_bytes"]

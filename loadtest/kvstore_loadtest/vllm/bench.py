@@ -15,7 +15,7 @@ from rich.table import Table
 
 from kvstore.local import LocalError, LocalShard, local_shard
 from kvstore_loadtest.slow_link import SlowLink
-from kvstore_loadtest.vllm.fleet import Fleet, settle
+from kvstore_loadtest.vllm.launcher import Launcher, settle
 from kvstore_loadtest.vllm.server import Server, connector_flags
 
 _ANSWER_TOKENS = 16
@@ -49,12 +49,12 @@ class Report:
 def run_bench(model: str, rounds: int, step: Callable[[str], None]) -> Report:
     """Fails if an answer differs, or a hit did not come from where it is said to."""
     step(f"Starting a shard and four vLLM servers of {model}")
-    fleet = Fleet(model)
-    arena_bytes = 3 * len(fleet.prompts[0]) * fleet.most_bytes_per_token
+    launcher = Launcher(model)
+    arena_bytes = 3 * len(launcher.prompts[0]) * launcher.most_bytes_per_token
     with (
         local_shard(arena_bytes) as shard,
         SlowLink(shard.address) as link,
-        fleet.servers(
+        launcher.servers(
             connector_flags(link.address, transport="tcp"),
             connector_flags(shard.address),
             ["--enable-prefix-caching"],
@@ -62,10 +62,10 @@ def run_bench(model: str, rounds: int, step: Callable[[str], None]) -> Report:
         ) as (a, b, own, plain),
     ):
         bench = _Bench(plain, rounds, step)
-        bench.hits(a, b, own, fleet.prompts[0])
-        bench.no_reuse(b, fleet.prompts[0])
-        bench.faults(a, shard, link, fleet.prompts[0])
-    return Report(model, fleet.device, rounds, bench.rows)
+        bench.hits(a, b, own, launcher.prompts[0])
+        bench.no_reuse(b, launcher.prompts[0])
+        bench.faults(a, shard, link, launcher.prompts[0])
+    return Report(model, launcher.device, rounds, bench.rows)
 
 
 class _Bench:

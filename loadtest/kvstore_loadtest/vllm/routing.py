@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from kvstore.local import listening, local_shard
-from kvstore_loadtest.vllm.fleet import Fleet, settle
+from kvstore_loadtest.vllm.launcher import Launcher, settle
 from kvstore_loadtest.vllm.server import Api, Server, connector_flags
 
 _USERS, _CONVERSATIONS, _TURNS = 3, 6, 5
@@ -60,14 +60,14 @@ def run_bench(model: str, rounds: int, step: Callable[[str], None]) -> Report:
     Round robin is the client's own, so only ours pays for a proxy.
     """
     step(f"Starting a shard and two vLLM servers of {model}")
-    fleet = Fleet(model)
-    text = fleet.prompts[0]
+    launcher = Launcher(model)
+    text = launcher.prompts[0]
     runs: dict[str, list[Run]] = {router: [] for router in _ROUTERS}
     most_tokens = _CONVERSATIONS * (_DOCUMENT_TOKENS[1] + _TURNS * _QUESTION_TOKENS[1])
-    with local_shard(2 * most_tokens * fleet.most_bytes_per_token) as shard:
+    with local_shard(2 * most_tokens * launcher.most_bytes_per_token) as shard:
         flags = [*connector_flags(shard.address), "--enable-prefix-caching"]
         with (
-            fleet.servers(flags, flags, own_cores=True) as servers,
+            launcher.servers(flags, flags, own_cores=True) as servers,
             _local_route(shard.address, *(f"--replica={one.url}" for one in servers)) as proxy,
         ):
             for index, server in enumerate(servers):  # so that each has measured its prefill
@@ -78,7 +78,7 @@ def run_bench(model: str, rounds: int, step: Callable[[str], None]) -> Report:
                     step(f"Round {number + 1} of {rounds}: {router}")
                     doors = [proxy] if router == _ROUTERS[0] else servers
                     runs[router].append(_run(conversations, doors, servers, f"{router} {number}"))
-    return Report(model, fleet.device, runs)
+    return Report(model, launcher.device, runs)
 
 
 def _conversations(chance: random.Random, text: list[int]) -> list[list[Turn]]:

@@ -42,14 +42,15 @@ class Completion:
     cached_tokens: int
 
 
-def connector_flags(address: str, **settings: object) -> list[str]:
+def connector_flags(address: str, *, own_cache: bool = False, **settings: object) -> list[str]:
     config = {
         "kv_connector": "KVStoreConnector",
         "kv_connector_module_path": "kvstore_vllm",
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"address": address, **settings},
     }
-    return ["--no-enable-prefix-caching", "--kv-transfer-config", json.dumps(config)]
+    caching = "--enable-prefix-caching" if own_cache else "--no-enable-prefix-caching"
+    return [caching, "--kv-transfer-config", json.dumps(config)]
 
 
 @contextmanager

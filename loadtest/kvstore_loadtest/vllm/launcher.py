@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoTokenizer
@@ -18,19 +19,31 @@ _GPU_SHARE = 0.8
 _SPIN_S = 1.1
 
 
-class Fleet:
+def load_tokenizer(model: str) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        raise LocalError(f"cannot load the model {model!r}: {error}") from None
+
+
+class Launcher:
+    """Starts vLLM servers of one model on this machine, for the demo, benchmarks and load test."""
+
     def __init__(self, model: str, context_tokens: int = CONTEXT_TOKENS) -> None:
         self._model = model
         try:
             config = AutoConfig.from_pretrained(model).get_text_config()
-            tokenizer = AutoTokenizer.from_pretrained(model)
         except (OSError, ValueError) as error:
             raise LocalError(f"cannot load the model {model!r}: {error}") from None
         context_tokens = max(context_tokens, CONTEXT_TOKENS)
         self.context_tokens: int = min(
             getattr(config, "max_position_embeddings", context_tokens), context_tokens
         )
-        self.prompts = build_prompts(tokenizer, self.context_tokens)
+        self.prompts = build_prompts(load_tokenizer(model), self.context_tokens)
+        # vLLM's CPU kernels for recurrent layers take only 16-bit values.
+        layer_types = getattr(config, "layer_types", None) or ()
+        is_recurrent = {"linear_attention", "mamba", "conv"}.intersection(layer_types)
+        self._cpu_dtype = "bfloat16" if is_recurrent else "float32"
         self.device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
         heads = config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -45,7 +58,7 @@ class Fleet:
         common = ["--max-model-len", str(self.context_tokens)]
         if on_cpu := self.device == "CPU":
             # Most CPUs only emulate 16-bit arithmetic, and compiling takes minutes.
-            common += ["--dtype", "float32", "--enforce-eager"]
+            common += ["--dtype", self._cpu_dtype, "--enforce-eager"]
             cache_bytes = max(cache_tokens, 2 * CONTEXT_TOKENS) * self.most_bytes_per_token
             common += ["--kv-cache-memory-bytes", str(cache_bytes)]
         else:
