@@ -1,4 +1,5 @@
 """What a tier would do for a workload, worked out without running one."""
 
-POLICIES = ("placement", "lru", "arc", "lazy-lru", "optimum")
+SHARD_POLICIES = ("placement", "lru")
+POLICIES = (*SHARD_POLICIES, "arc", "lazy-lru", "optimum")
 ROUTERS = ("kv", "round-robin")

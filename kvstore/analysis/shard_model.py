@@ -13,6 +13,8 @@ from kvstore.eviction.policy import Arrival, Cause, Policy, Use, has_room
 from kvstore.keys import KEY_BYTES
 from kvstore.wire import shard_pb2 as pb
 
+_BLOCKS_PER_RANGE = 1024
+
 
 def keys_of(blocks: Sequence[int]) -> bytes:
     return b"".join([block.to_bytes(KEY_BYTES, "little") for block in blocks])
@@ -29,27 +31,22 @@ class ClusterModel:
     """
 
     def __init__(
-        self,
-        make_policy: Callable[[], Policy],
-        capacity_blocks: int,
-        shards: int,
-        reports: bool,
-        highest_block: int,
+        self, make_policy: Callable[[], Policy], capacity_blocks: int, shards: int, reports: bool
     ) -> None:
         self._shards = [_Shard(make_policy(), capacity_blocks // shards) for _ in range(shards)]
         self._reports = reports
-        placement = RendezvousHash([pb.Member(id=name, weight=1) for name in shard_ids(shards)], 1)
-        owners = placement.rank(keys_of(range(highest_block + 1)), 1)[:, 0]
-        self._owners = [self._shards[owner] for owner in owners.tolist()]
+        members = [pb.Member(id=name, weight=1) for name in shard_ids(shards)]
+        self._placement = RendezvousHash(members, 1)
+        # Owners are computed for a whole range of blocks at once, which is far quicker.
+        self._owners_by_range: dict[int, list[_Shard]] = {}
 
     @property
     def written_blocks(self) -> int:
         return sum(shard.written_blocks for shard in self._shards)
 
     def serve(self, step: Step) -> int:
-        chain, found = step.chain, step.local_blocks
-        while found < len(chain) and chain[found] in self._owners[chain[found]].slots:
-            found += 1
+        chain = step.chain
+        found = step.local_blocks + self.lookup(chain[step.local_blocks :])
         if not self._reports:
             for shard, (blocks, positions) in self._split(chain).items():
                 read = [
@@ -70,13 +67,43 @@ class ClusterModel:
             shard.put(blocks, [b for b in wanted if b not in shard.slots], Cause.REPORTED)
         return found
 
+    def lookup(self, blocks: Sequence[int]) -> int:
+        for count, block in enumerate(blocks):
+            if block not in self._owner(block).slots:
+                return count
+        return len(blocks)
+
+    def get(self, blocks: Sequence[int]) -> None:
+        for shard, (own, _) in self._split(list(blocks)).items():
+            shard.policy.read([shard.slots[block] for block in own])
+
+    def put(self, blocks: Sequence[int], ancestors: Sequence[int], checkpoint: bool) -> None:
+        for shard, (own, _) in self._split(list(blocks)).items():
+            # As the client does, this names the nearest ancestor that the shard owns.
+            parent = next((each for each in reversed(ancestors) if self._owner(each) is shard), 0)
+            new = [block for block in own if block not in shard.slots]
+            if new:
+                shard.put(own, new, Cause.PUT, parent, checkpoint)
+            else:
+                shard.policy.touch([shard.slots[block] for block in own])
+
+    def _owner(self, block: int) -> "_Shard":
+        if len(self._shards) == 1:
+            return self._shards[0]
+        number, offset = divmod(block, _BLOCKS_PER_RANGE)
+        if number not in self._owners_by_range:
+            first = number * _BLOCKS_PER_RANGE
+            ranks = self._placement.rank(keys_of(range(first, first + _BLOCKS_PER_RANGE)), 1)
+            self._owners_by_range[number] = [self._shards[each] for each in ranks[:, 0].tolist()]
+        return self._owners_by_range[number][offset]
+
     def _split(self, blocks: list[int]) -> dict["_Shard", tuple[list[int], list[int]]]:
         """Each shard's blocks, and their positions."""
         if len(self._shards) == 1 and blocks:
             return {self._shards[0]: (blocks, list(range(len(blocks))))}
         by_shard: dict[_Shard, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for position, block in enumerate(blocks):
-            own, positions = by_shard[self._owners[block]]
+            own, positions = by_shard[self._owner(block)]
             own.append(block)
             positions.append(position)
         return by_shard
@@ -103,11 +130,19 @@ class _Shard:
         worth |= has_room(self._capacity_blocks - len(self.slots), self._capacity_blocks)
         return [block for block in compress(blocks, worth.tolist()) if block not in self.slots]
 
-    def put(self, chain: list[int], new: list[int], cause: Cause) -> None:
+    def put(
+        self,
+        chain: list[int],
+        new: list[int],
+        cause: Cause,
+        parent: int = 0,
+        checkpoint: bool = False,
+    ) -> None:
+        """Stores as many of the `new` blocks as fit. `parent` is the block before `chain`."""
         if not new:
             return
         policy, slots, blocks = self.policy, self.slots, self._block_by_slot
-        kept = [slots[block] for block in chain if block in slots]
+        kept = [slots[block] for block in (parent, *chain) if block in slots]
         new = new[: self._capacity_blocks - len(kept)]
         free = list(range(len(slots) + 1, min(len(slots) + len(new), self._capacity_blocks) + 1))
         if len(free) < len(new):
@@ -120,7 +155,7 @@ class _Shard:
         slots.update(zip(new, free, strict=True))
         blocks.update(zip(free, new, strict=True))
         self.written_blocks += len(new)
-        above = dict(zip(chain[1:], map(slots.get, chain), strict=False))
-        parents = [above.get(block) or 0 for block in new]
-        policy.admit(free, parents, Arrival(keys_of(new), cause))
+        parent_of = dict(zip(chain, (parent, *chain), strict=False))
+        parents = [slots.get(parent if checkpoint else parent_of.get(block, 0), 0) for block in new]
+        policy.admit(free, parents, Arrival(keys_of(new), cause, checkpoint=checkpoint))
         policy.touch([slots[block] for block in chain or new if block in slots])

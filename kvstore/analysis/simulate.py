@@ -7,12 +7,16 @@ from functools import partial
 from multiprocessing import get_context
 from typing import NamedTuple, Protocol
 
+from kvstore.analysis import SHARD_POLICIES
 from kvstore.analysis.baselines import Arc, LazyLru, Optimum
+from kvstore.analysis.hybrid import BlockStore, Checkpoints, HybridEngine
 from kvstore.analysis.replicas import Fleet, Step, play
 from kvstore.analysis.shard_model import ClusterModel
 from kvstore.analysis.trace import BLOCK_TOKENS, Request
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
+
+_DENSE = Checkpoints(blocks=0)
 
 
 class Tier(Protocol):
@@ -45,7 +49,9 @@ class Simulation:
         fleet: Fleet,
         block_tokens: int = BLOCK_TOKENS,
         shards: int = 1,
+        checkpoints: Checkpoints = _DENSE,
     ) -> None:
+        self._checkpoints = checkpoints
         self.steps = list(play(trace, fleet))
         blocks = {block for request in trace for block in request.chain}
         self.distinct_blocks, self._highest_block = len(blocks), max(blocks, default=0)
@@ -54,17 +60,24 @@ class Simulation:
         self._replicas_cache = fleet.replica_blocks > 0
 
     def run(self, policy: str, tier_blocks: int) -> Outcome:
-        """Only our own two policies are spread over the shards."""
-        caching, shards = self._replicas_cache, self._shards
-        cluster = tier_blocks, shards, caching, self._highest_block
-        tiers: dict[str, Callable[[], Tier]] = {
-            "placement": lambda: ClusterModel(partial(HitDensityPolicy, shards > 1), *cluster),
-            "lru": lambda: ClusterModel(TailFirstLru, *cluster),
+        """Only the shard's own policies are spread over shards, or can store checkpoints."""
+        if policy in SHARD_POLICIES:
+            clustered = self._shards > 1
+            make_policy = TailFirstLru if policy == "lru" else partial(HitDensityPolicy, clustered)
+            cluster = ClusterModel(make_policy, tier_blocks, self._shards, self._replicas_cache)
+            return self.run_hybrid_on(cluster) if self._checkpoints.blocks else self.run_on(cluster)
+        if self._checkpoints.blocks:
+            raise ValueError(f"the policy {policy} cannot be simulated with checkpoints")
+        baselines: dict[str, Callable[[], Tier]] = {
             "arc": lambda: Arc(tier_blocks),
-            "lazy-lru": lambda: LazyLru(tier_blocks, caching),
+            "lazy-lru": lambda: LazyLru(tier_blocks, self._replicas_cache),
             "optimum": lambda: Optimum(tier_blocks, self.steps),
         }
-        return self.run_on(tiers[policy]())
+        return self.run_on(baselines[policy]())
+
+    def run_hybrid_on(self, store: BlockStore) -> Outcome:
+        engine = HybridEngine(store, self._checkpoints, self._block_tokens, self._highest_block)
+        return self.run_on(engine)
 
     def run_each(self, runs: Sequence[tuple[str, int]]) -> dict[tuple[str, int], Outcome]:
         """By policy and size, on all cores."""

@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
-from kvstore.analysis import POLICIES, ROUTERS
+from kvstore.analysis import POLICIES, ROUTERS, SHARD_POLICIES
 from kvstore.base.limits import MAX_BLOCKS, MAX_REPLICAS, MAX_SHARDS
 from kvstore.base.units import format_size, parse_size
 from kvstore.cli.options import FILE, json_option, option
 
 _BLOCKS = click.IntRange(0, MAX_BLOCKS)
+_MAX_CHECKPOINT_BLOCKS = 4096
 
 
 @click.command()
@@ -32,6 +33,17 @@ _BLOCKS = click.IntRange(0, MAX_BLOCKS)
     help="Run this one alone.  [default: placement, with the others beside it]",
 )
 @option("--shards", type=click.IntRange(1, MAX_SHARDS), default=1, help="For placement and lru.")
+@option(
+    "--checkpoint-blocks",
+    type=click.IntRange(0, _MAX_CHECKPOINT_BLOCKS),
+    default=0,
+    help="Simulate a hybrid model, whose checkpoint takes the room of this many blocks.",
+)
+@option(
+    "--checkpoint-every-block",
+    is_flag=True,
+    help="Store a checkpoint after every block, not only where a prompt ends or branches.",
+)
 @option("--block-tokens", type=click.IntRange(1), default=512, help="Of one of the trace's ids.")
 @option(
     "--token-size",
@@ -55,27 +67,37 @@ def simulate(
     router: str,
     policy: str | None,
     shards: int,
+    checkpoint_blocks: int,
+    checkpoint_every_block: bool,
     block_tokens: int,
     token_bytes: int,
     plot: Path | None,
     as_json: bool,
 ) -> None:
     """Run the shard's eviction policy over TRACE, a file in Mooncake's format."""
+    from kvstore.analysis.hybrid import Checkpoints
     from kvstore.analysis.plot import check_target, draw, sizes_to_try
     from kvstore.analysis.replicas import Fleet
     from kvstore.analysis.simulate import Simulation
     from kvstore.analysis.trace import read_trace
 
+    if checkpoint_blocks:
+        _check_hybrid_options(policy, replica_blocks)
+    elif checkpoint_every_block:
+        raise click.UsageError("--checkpoint-every-block needs --checkpoint-blocks.")
     if replicas > 1 and not replica_blocks:
         click.echo("Without --replica-blocks the replicas keep nothing themselves.", err=True)
     try:
         if plot:
             check_target(plot)
         fleet = Fleet(replicas, replica_blocks, router)
-        simulation = Simulation(read_trace(trace), fleet, block_tokens, shards)
+        checkpoints = Checkpoints(checkpoint_blocks, checkpoint_every_block)
+        simulation = Simulation(read_trace(trace), fleet, block_tokens, shards, checkpoints)
     except (OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None
-    names, block_bytes = [policy] if policy else list(POLICIES), block_tokens * token_bytes
+    all_policies = SHARD_POLICIES if checkpoint_blocks else POLICIES
+    names = [policy] if policy else list(all_policies)
+    block_bytes = block_tokens * token_bytes
     sizes = sizes_to_try(simulation.distinct_blocks, tier_blocks) if plot else []
     if plot:
         click.echo(f"Trying {len(sizes)} sizes for the plot", err=True)
@@ -92,6 +114,7 @@ def simulate(
         "distinct_blocks": simulation.distinct_blocks,
         "tier_blocks": tier_blocks,
         "tier_bytes": tier_blocks * block_bytes,
+        "checkpoint_blocks": checkpoint_blocks,
         "policies": outcomes,
     }
     if plot:
@@ -105,6 +128,18 @@ def simulate(
         click.echo(json.dumps(report, indent=2))
     else:
         _print_table(report)
+
+
+def _check_hybrid_options(policy: str | None, replica_blocks: int) -> None:
+    if policy and policy not in SHARD_POLICIES:
+        raise click.UsageError(
+            f"--policy {policy} knows no checkpoints. Use {' or '.join(SHARD_POLICIES)}."
+        )
+    if replica_blocks:
+        raise click.UsageError(
+            "A hybrid engine's own cache is not simulated. "
+            "Leave out --replica-blocks or --checkpoint-blocks."
+        )
 
 
 def _print_table(report: dict[str, Any]) -> None:

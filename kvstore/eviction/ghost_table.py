@@ -29,6 +29,9 @@ class GhostTable:
         self.cost_level = np.zeros(1, np.int8)
         # Whether the last use was a put, a read or a replica's report.
         self.last_event = np.zeros(1, np.uint8)
+        # Whether the block is a piece of a checkpoint, and whether a chain has continued after it.
+        self.is_piece = np.zeros(1, np.bool_)
+        self.is_continued = np.zeros(1, np.bool_)
         # How many replicas have the block in their own cache.
         self.holders = np.zeros(1, np.int32)
         # The block's state towards replicas and lower tiers, which helps to choose its queue.

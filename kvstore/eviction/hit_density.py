@@ -7,15 +7,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kvstore.base.arrays import Flags, Numbers
+from kvstore.eviction.checkpoints import CheckpointIndex
 from kvstore.eviction.ghost_table import GhostTable
 from kvstore.eviction.policy import Arrival, Cause, Use
 from kvstore.eviction.queues import EvictionQueues
 from kvstore.eviction.reuse_classes import (
+    BY_AGE_ALONE,
     CLASSES,
+    FIRST_CHECKPOINT_CLASS,
     MAX_REUSES,
     PROMPT_END,
     classify,
     classify_by_frequency,
+    classify_checkpoint,
 )
 from kvstore.eviction.reuse_model import AGE_BUCKETS, Reals, ReuseModel, age_buckets
 
@@ -52,7 +56,8 @@ class HitDensityPolicy:
 
     If the shard is `clustered`, it stores only part of each chain, and that part is useful only
     while the other shards keep theirs. Each shard learns alone, so the policy then uses fewer
-    features, on which all shards agree.
+    features, on which all shards agree. While checkpoints are being stored, it goes by age alone
+    for prompts that no replica reports, because no shard sees which blocks a checkpoint needs.
     """
 
     def __init__(self, clustered: bool = False) -> None:
@@ -60,9 +65,12 @@ class HitDensityPolicy:
         self._table = GhostTable()
         self._model = ReuseModel(CLASSES, clustered)
         self._queues = EvictionQueues(self._table, self._queue_of, self._queue_values)
+        self._checkpoints = CheckpointIndex()
         self._node_by_slot: Numbers = np.zeros(1, np.int64)
         self._cost_by_level: Reals = 2 ** (np.arange(_COST_LEVELS) / 2)
         self._admitted_blocks = 0
+        # In a cluster, the value of `_admitted_blocks` up to which prompts go by age alone.
+        self._by_age_until = 0
         self._updated_at = 0
         self._keys_after_trim = 0
         # A block is worth a put from the first value on, or from the second if a replica holds it.
@@ -85,8 +93,14 @@ class HitDensityPolicy:
         table.stored_blocks += len(nodes)
         self._admitted_blocks += len(nodes)
         self._link(nodes, self._node_by_slot[parents], arrival.cause is Cause.REPORTED)
-        if arrival.cause is Cause.PUT:
-            self._record_put(nodes, found != 0)
+        if arrival.checkpoint and self._clustered:
+            self._by_age_until = self._admitted_blocks + table.stored_blocks
+        if arrival.checkpoint and not self._clustered:
+            self._record_checkpoint(nodes, found != 0)
+        else:
+            self._record_continuation(nodes)
+            if arrival.cause is Cause.PUT:
+                self._record_put(nodes, found != 0)
         self._record_cost(nodes, arrival.cost_per_byte)
         table.state[nodes] = _UNTOUCHED
         if arrival.unwritten:
@@ -97,6 +111,8 @@ class HitDensityPolicy:
         nodes = np.unique(self._node_by_slot[blocks])
         self._unlink(nodes)
         self._end_unwritten(nodes)
+        if self._checkpoints:
+            self._checkpoints.remove_pieces(nodes.tolist())
 
     def touch(self, chain: Sequence[int]) -> None:
         table, nodes = self._table, self._node_by_slot[chain]
@@ -106,16 +122,19 @@ class HitDensityPolicy:
         unqueued = (table.newer[nodes] == 0) | (table.state[nodes] == _UNTOUCHED)
         self._enqueue(nodes[unreported | unqueued])
 
-    def touch_checkpoint(self, pieces: Sequence[int], anchor: int) -> None:
-        self.touch(pieces)
-
     def read(self, chain: Sequence[int]) -> None:
         if not chain:
             return
         nodes = self._node_by_slot[chain]
         self._table.now += len(nodes)
-        self._record_reuse(nodes, np.zeros(len(nodes), np.bool_))
-        self._classify(nodes, _READ, parent_reuses=0, added_blocks=0, prompt_blocks=len(nodes))
+        is_piece = self._table.is_piece[nodes]
+        if len(blocks := nodes[~is_piece]):
+            self._record_reuse(blocks, np.zeros(len(blocks), np.bool_))
+            self._classify(
+                blocks, _READ, parent_reuses=0, added_blocks=0, prompt_blocks=len(blocks)
+            )
+        if len(pieces := nodes[is_piece]):
+            self._record_checkpoint_read(pieces)
         self._enqueue(nodes)
         self._update_if_due()
 
@@ -177,6 +196,9 @@ class HitDensityPolicy:
         table.slot[nodes] = 0
         table.stored_blocks -= len(nodes)
         self._unlink(nodes)
+        if self._checkpoints:
+            self._checkpoints.remove_pieces(nodes.tolist())
+            self._checkpoints.remove_anchors(nodes.tolist())
         if len(parents := nodes[table.ref_count[nodes] != 0]):
             self._unlink(np.isin(table.protected_parent, parents).nonzero()[0])
 
@@ -188,7 +210,70 @@ class HitDensityPolicy:
         return _sorted_lazily(table.slot[nodes], sort_keys)
 
     def victims(self) -> Iterator[int]:
-        return self._queues.evict()
+        return self._evict_checkpoints_whole() if self._checkpoints else self._queues.evict()
+
+    def _evict_checkpoints_whole(self) -> Iterator[int]:
+        for slot in self._queues.evict():
+            if (node := self._node_by_slot.item(slot)) in self._checkpoints:
+                self._give_up_checkpoint(node)
+            yield slot
+
+    def _give_up_checkpoint(self, evicted_piece: int) -> None:
+        """Evicts next the other pieces, and the end of the chain that led only to them."""
+        table = self._table
+        pieces, block = self._checkpoints.pop(evicted_piece)
+        useless = [piece for piece in pieces if piece != evicted_piece]
+        useless_children = len(useless)
+        while block and table.ref_count.item(block) == useless_children:
+            useless.append(block)
+            block, useless_children = table.protected_parent.item(block), 1
+        self._queues.evict_next(np.array(useless, np.int64))
+
+    def _record_checkpoint(self, pieces: Numbers, known: Flags) -> None:
+        """Classifies new pieces. At a chain's end they are worth what that chain's end is."""
+        table = self._table
+        table.now += len(pieces)
+        table.is_piece[pieces] = True
+        table.used_at[pieces], table.last_event[pieces] = table.now, _PUT
+        self._count_reuse(pieces[known])
+        anchor = table.protected_parent.item(pieces[0])
+        self._checkpoints.add(pieces.tolist(), anchor)
+        if not anchor or table.is_continued.item(anchor):
+            table.reuse_class[pieces] = classify_checkpoint(table.reuses[pieces])
+            return
+        # A prompt's last block is usually the first to go, but here the chain is useless without
+        # it.
+        before_anchor = table.protected_parent.item(anchor)
+        if before_anchor and table.reuse_class.item(anchor) == PROMPT_END:
+            table.reuse_class[anchor] = table.reuse_class[before_anchor]
+            self._enqueue(np.array([anchor]))
+        table.reuse_class[pieces] = table.reuse_class[anchor]
+
+    def _record_checkpoint_read(self, pieces: Numbers) -> None:
+        """Pieces that borrow their anchor's class teach the model nothing: the anchor has
+        done so.
+        """
+        table = self._table
+        has_own_class = table.reuse_class[pieces] >= FIRST_CHECKPOINT_CLASS
+        if len(own := pieces[has_own_class]):
+            self._record_reuse(own, np.zeros(len(own), np.bool_))
+        self._count_reuse(pieces[~has_own_class])
+        table.reuse_class[pieces] = classify_checkpoint(table.reuses[pieces])
+        table.used_at[pieces], table.last_event[pieces] = table.now, _READ
+
+    def _record_continuation(self, nodes: Numbers) -> None:
+        """Marks a checkpoint as superseded when its chain first grows past it, as in a next
+        turn.
+        """
+        table = self._table
+        parents = table.protected_parent[nodes]
+        was_continued = table.is_continued.item(parents[0])
+        table.is_continued[parents] = True
+        if not was_continued and (listed := self._checkpoints.pieces_after(parents.item(0))):
+            pieces = np.array(listed)
+            table.reuse_class[pieces] = classify_checkpoint(table.reuses[pieces], superseded=True)
+            table.used_at[pieces] = table.now
+            self._enqueue(pieces)
 
     def _link(self, nodes: Numbers, named_parents: Numbers, reported: bool) -> None:
         """Makes each new block protect its parent.
@@ -240,7 +325,11 @@ class HitDensityPolicy:
         table = self._table
         held = table.holders[nodes] != 0 if held is None else held
         self._model.record(table.reuse_class[nodes], table.now - table.used_at[nodes], held, local)
-        table.reuses[nodes] = np.minimum(table.reuses[nodes], MAX_REUSES - 1) + 1
+        self._count_reuse(nodes)
+
+    def _count_reuse(self, nodes: Numbers) -> None:
+        reuses = self._table.reuses
+        reuses[nodes] = np.minimum(reuses[nodes], MAX_REUSES - 1) + 1
 
     def _record_cost(self, nodes: Numbers, cost_per_byte: float) -> None:
         if cost_per_byte:
@@ -257,7 +346,9 @@ class HitDensityPolicy:
         """Gives the blocks of one prompt their classes, and marks them as used now."""
         table = self._table
         reuses = table.reuses[nodes]
-        if self._clustered:
+        if event != _REPORT and self._admitted_blocks < self._by_age_until:
+            table.reuse_class[nodes] = BY_AGE_ALONE
+        elif self._clustered:
             table.reuse_class[nodes] = classify_by_frequency(reuses)
         else:
             table.reuse_class[nodes] = classify(reuses, parent_reuses, added_blocks, prompt_blocks)
@@ -339,6 +430,9 @@ class HitDensityPolicy:
             return
         self._updated_at = table.now
         nodes, step = table.sample()
+        # A piece counts as evidence only while it has a class of its own and can still be read.
+        has_own_class = table.reuse_class[nodes] >= FIRST_CHECKPOINT_CLASS
+        nodes = nodes[~table.is_piece[nodes] | (has_own_class & (table.slot[nodes] != 0))]
         ages = table.now - table.used_at[nodes]
         decay = 0.5 ** (elapsed / max(_HALF_LIFE_TURNOVERS * stored, _MIN_HISTORY_BLOCKS))
         self._model.update(table.reuse_class[nodes], ages, step * elapsed, decay)

@@ -61,10 +61,6 @@ class TailFirstLru:
 
     read = touch
 
-    def touch_checkpoint(self, pieces: Sequence[int], anchor: int) -> None:
-        # The pieces keep their chain, and a chain that has had its turn goes right after them.
-        self.touch(pieces)
-
     def use(self, use: Use, blocks: Numbers) -> Flags:
         self.touch(blocks[blocks != 0].tolist())
         missing: Flags = blocks == 0

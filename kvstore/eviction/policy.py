@@ -29,7 +29,7 @@ class Arrival(NamedTuple):
     cost_per_byte: float = 0.0
     # The fraction of the tier's capacity that they take together.
     capacity_share: float = 0.0
-    # The blocks are pieces of a checkpoint, and `touch_checkpoint` follows.
+    # The blocks are pieces of a checkpoint, and have its anchor as their parent.
     checkpoint: bool = False
 
 
@@ -85,12 +85,6 @@ class Policy(Protocol):
         """Refreshes blocks, given head first, without counting a reuse.
 
         The tier calls it for every block of a put, and for a read that a replica also reports.
-        """
-
-    def touch_checkpoint(self, pieces: Sequence[int], anchor: int) -> None:
-        """Takes the place of `touch` after a put of some or all of a checkpoint's pieces.
-
-        `anchor` is 0 if the checkpoint has no chain, or if the anchor is not in this tier.
         """
 
     def read(self, chain: Sequence[int]) -> None:

@@ -64,6 +64,14 @@ class EvictionQueues:
                 newer[older[node]], older[after] = after, older[node]
                 newer[node] = _PARKED
 
+    def evict_next(self, nodes: Numbers) -> None:
+        """Ends these blocks' turn.
+
+        Each goes first as soon as it has no child, unless it is used.
+        """
+        self.remove(nodes)
+        self._overdue += nodes[self._table.ref_count[nodes] == 0].tolist()
+
     def release(self, nodes: Numbers) -> None:
         """Takes one reference from each node. A parked block with none left rejoins its queue."""
         table = self._table

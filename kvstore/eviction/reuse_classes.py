@@ -17,7 +17,12 @@ _MAX_CONVERSATION_REUSES = 8
 _SIZES = 4
 # This class is for a new block that ends its prompt, where the next prompt most often differs.
 PROMPT_END = (_CONTINUES_CONVERSATION + 1) * _SIZES**2
-CLASSES = PROMPT_END + 1
+# In a cluster, this class is for the blocks and checkpoints of hybrid models.
+BY_AGE_ALONE = PROMPT_END + 1
+# The classes from here on are for the pieces of a checkpoint, and go by frequency alone.
+FIRST_CHECKPOINT_CLASS = BY_AGE_ALONE + 1
+_CHECKPOINT_FREQUENCIES = int(_FREQUENCY_BY_REUSES[-1]) + 1
+CLASSES = FIRST_CHECKPOINT_CLASS + 2 * _CHECKPOINT_FREQUENCIES
 
 
 def classify(
@@ -35,6 +40,12 @@ def classify(
 def classify_by_frequency(reuses: np.ndarray) -> np.ndarray:
     """Returns classes on which all shards agree, although each sees only part of a prompt."""
     classes: np.ndarray = _FREQUENCY_BY_REUSES[reuses] * _SIZES**2
+    return classes
+
+
+def classify_checkpoint(reuses: np.ndarray, superseded: bool = False) -> np.ndarray:
+    """Returns the classes of pieces. They are `superseded` if their chain has grown since."""
+    classes: np.ndarray = FIRST_CHECKPOINT_CLASS + 2 * _FREQUENCY_BY_REUSES[reuses] + superseded
     return classes
 
 

@@ -174,8 +174,6 @@ class MemoryTier:
             # unpinning them without a touch ranks them below the ones that came earlier.
             if reservation.ranked and self.free_bytes > 2 * reservation.payload_bytes:
                 self._end_lease(self._start_lease(new, 0))
-            elif reservation.checkpoint:
-                self._policy.touch_checkpoint(chain[chain != 0].tolist(), int(parent[0]))
             else:
                 self._policy.touch(chain[chain != 0].tolist())
 

@@ -1,5 +1,6 @@
 """The simulator's requests against real shards, through real clients, with every byte checked."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import groupby
 from typing import Self
@@ -15,7 +16,7 @@ BLOCK_BYTES = 4096
 
 
 class RealTier:
-    """Its replicas call the client as the vLLM shim does, one request at a time."""
+    """Real shards, whose simulated replicas call the client as the vLLM connector does."""
 
     def __init__(self, tier_blocks: int, fleet: Fleet, shards: int = 1) -> None:
         self.written_blocks = 0
@@ -48,10 +49,7 @@ class RealTier:
         keys, local = _keys(step.chain), step.local_blocks
         self._parents.update(zip(keys[1:], keys, strict=False))
         found = keys[local : local + self._cache.lookup(keys[local:])]
-        into = [bytearray(BLOCK_BYTES) for _ in found]
-        loaded = self._cache.get(found, into, reported=bool(self._replicas)) if found else 0
-        if into[:loaded] != _blocks(found[:loaded]):
-            raise LocalError("the tier gave wrong bytes")
+        loaded = self._get(found)
         if not self._replicas:
             self._put(keys, [position >= loaded for position in range(len(keys))])
             return loaded
@@ -61,6 +59,25 @@ class RealTier:
             self._put(dropped, replica.drop(dropped).result())
         self._put(keys, wanted.result())
         return local + loaded
+
+    # These three make it a `BlockStore`, for a simulated hybrid engine.
+
+    def lookup(self, blocks: Sequence[int]) -> int:
+        return self._cache.lookup(_keys(blocks))
+
+    def get(self, blocks: Sequence[int]) -> None:
+        self._get(_keys(blocks))
+
+    def put(self, blocks: Sequence[int], ancestors: Sequence[int], checkpoint: bool) -> None:
+        keys, parent = _keys(blocks), keys_of(ancestors[-1:]) or None
+        self.written_blocks += self._cache.put(keys, _blocks(keys), parent, checkpoint=checkpoint)
+
+    def _get(self, keys: list[bytes]) -> int:
+        into = [bytearray(BLOCK_BYTES) for _ in keys]
+        loaded = self._cache.get(keys, into, reported=bool(self._replicas)) if keys else 0
+        if into[:loaded] != _blocks(keys[:loaded]):
+            raise LocalError("the tier gave wrong bytes")
+        return loaded
 
     def _put(self, keys: list[bytes], wanted: list[bool]) -> None:
         """One call for each run of a chain."""
@@ -77,7 +94,7 @@ class RealTier:
             )
 
 
-def _keys(blocks: list[int]) -> list[bytes]:
+def _keys(blocks: Sequence[int]) -> list[bytes]:
     return split_keys(keys_of(blocks))
 
 
