@@ -1,4 +1,4 @@
-"""SGLang's storage calls as client calls. Each contiguous part of a page is one block."""
+"""HiCache's storage interface: the calls that SGLang makes, each passed to the right pool."""
 
 import logging
 from typing import Any
@@ -8,60 +8,90 @@ from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorage,
     HiCacheStorageConfig,
     HiCacheStorageExtraInfo,
+    PoolHitPolicy,
     PoolName,
+    PoolTransfer,
+    PoolTransferResult,
 )
 
-import kvstore
-from kvstore.base.limits import MAX_KEYS_PER_CALL
 from kvstore.engine.weights import WeightsChangedError
 from kvstore_sglang import identity, refusals, settings
+from kvstore_sglang.host_pools import HostPoolView
+from kvstore_sglang.prefix_match import match_prefix
+from kvstore_sglang.stored_pool import StoredPool
 
 _log = logging.getLogger("kvstore.sglang")
 
 
 class KVStoreBackend(HiCacheStorage):
-    """Made by SGLang's loader, and called from SGLang's own prefetch and backup threads."""
+    """Keeps one SGLang rank's pages in kvstore.
+
+    SGLang's loader makes the backend and registers every host pool with it. SGLang's prefetch and
+    backup threads then move the KV pool with the v1 calls, and the other pools with the v2 calls.
+    """
 
     def __init__(self, storage_config: HiCacheStorageConfig, loader_arguments: object) -> None:
         refusals.check_options()
-        self._rank = storage_config
-        self._space: kvstore.Namespace | None = None  # while None, nothing is read or written
-        self._parts_per_page = 1
-        self._model = identity.model_name()
+        self._config = storage_config
+        self._zero_copy = bool(storage_config.extra_config.get("interface_v1"))
+        self._host_pools: dict[str, HostPoolView] = {}
+        # This is empty until every pool has been accepted, and again once sharing has stopped.
+        self._stored_pools: dict[str, StoredPool] = {}
         self._client = settings.connect(storage_config.extra_config)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
-        refusals.check_pool(pool := mem_pool_host)
-        super().register_mem_pool_host(pool)
-        memory = torch.empty(0, dtype=torch.uint8, device="cpu")
-        memory.set_(pool.kv_buffer.untyped_storage())
-        self._pool_address, self._pool_bytes = memory.data_ptr(), memory.numpy().data
-        if zero_copy := bool(self._rank.extra_config.get("interface_v1")):
-            self._parts_per_page = len(self._parts(torch.arange(pool.page_size, device="cpu")))
-        try:
-            self._space = identity.find_namespace(self._rank, pool, zero_copy)
-        except WeightsChangedError as error:
-            self._switch_off(str(error))
+        refusals.check_kv_pool(mem_pool_host, self._zero_copy)
+        super().register_mem_pool_host(mem_pool_host)
+        self._host_pools[PoolName.KV] = HostPoolView(PoolName.KV, mem_pool_host)
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
-        if host_pool_name != PoolName.KV:
+        if host_pool_name == PoolName.KV:
+            return
+        if self._stored_pools:
             # A running server keeps a backend attached that fails here.
-            self._space = None
+            self._stored_pools = {}
             raise refusals.refusal(
-                f"this model's {host_pool_name} pool", "it stores no state beside K and V"
+                f"a {host_pool_name} pool that is added after the start",
+                "the pages that are already stored lack it",
             )
+        refusals.check_side_pool(host_pool_name, host_pool, self.mem_pool_host)
+        self._host_pools[str(host_pool_name)] = HostPoolView(host_pool_name, host_pool)
+
+    def on_host_pools_registered(self) -> None:
+        refusals.check_pool_set(self._config, self._host_pools)
+        try:
+            namespaces = identity.find_namespaces(self._config, self._host_pools, self._zero_copy)
+        except WeightsChangedError as error:
+            self._stop_sharing(str(error))
+            return
+        stored_pools = {}
+        for name, host_pool in self._host_pools.items():
+            parts_per_page = len(host_pool.part_bytes)
+            if name == PoolName.KV and not self._zero_copy:
+                parts_per_page = min(parts_per_page, 1)  # SGLang joins the parts in a flat copy.
+            stored_pools[name] = StoredPool(
+                self._client, namespaces[name], parts_per_page, identity.model_name()
+            )
+        self._stored_pools = stored_pools
 
     def batch_exists(
         self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
     ) -> int:
-        # Reads and writes come in small batches, but a lookup spans the whole prompt.
-        step = MAX_KEYS_PER_CALL // self._parts_per_page
-        found = 0
-        while block_keys := self._keys(keys[found : found + step]):
-            found += (pages := self._client.lookup(block_keys) // self._parts_per_page)
-            if pages < step:
-                break
-        return found
+        # This call does not say how long a window is, so it cannot vouch for a checkpoint.
+        pools = self._shared_pools()
+        if not pools or any(pool.is_checkpoint for pool in self._host_pools.values()):
+            return 0
+        return min(pool.lookup(keys) for pool in pools.values())
+
+    def batch_exists_v2(
+        self,
+        keys: list[str],
+        pool_transfers: list[PoolTransfer] | None = None,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> PoolTransferResult:
+        if not (pools := self._shared_pools()):
+            return PoolTransferResult.empty()
+        return match_prefix(keys, pools, self._window_pages(pool_transfers or []))
 
     def batch_get_v1(
         self,
@@ -69,8 +99,8 @@ class KVStoreBackend(HiCacheStorage):
         host_indices: torch.Tensor,
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> list[bool]:
-        pages = self._read(keys, self._parts(host_indices))
-        return [page < pages for page in range(len(keys))]
+        transfer = PoolTransfer(PoolName.KV, host_indices, keys=keys)
+        return self.batch_get_v2([transfer], extra_info)[PoolName.KV]
 
     def batch_set_v1(
         self,
@@ -78,16 +108,47 @@ class KVStoreBackend(HiCacheStorage):
         host_indices: torch.Tensor,
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> list[bool]:
-        prefix = (extra_info and extra_info.prefix_keys) or []
-        pages = self._write(keys, self._parts(host_indices), prefix)
-        return [page < pages for page in range(len(keys))]
+        transfer = PoolTransfer(PoolName.KV, host_indices, keys=keys)
+        return self.batch_set_v2([transfer], extra_info)[PoolName.KV]
 
-    # Without `interface_v1` SGLang calls these, with a flat copy of each page.
+    def batch_get_v2(
+        self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> dict[str, list[bool]]:
+        pools = self._shared_pools()
+        results = {}
+        for transfer in transfers:
+            page_hashes, loaded_pages = transfer.keys or [], 0
+            if pools and page_hashes:
+                parts = self._host_pools[transfer.name].parts(transfer.host_indices)
+                loaded_pages = pools[transfer.name].load(page_hashes, parts)
+            results[transfer.name] = _leading(loaded_pages, len(page_hashes))
+        return results
+
+    def batch_set_v2(
+        self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> dict[str, list[bool]]:
+        pools = self._shared_pools()
+        results = {}
+        for transfer in transfers:
+            page_hashes, saved_pages = transfer.keys or [], 0
+            if pools and page_hashes:
+                pool, host_pool = pools[transfer.name], self._host_pools[transfer.name]
+                if host_pool.is_checkpoint:
+                    parent = self._checkpoint_parent(pools, page_hashes)
+                else:
+                    parent = pool.last_key(extra_info.prefix_keys if extra_info else None)
+                parts = host_pool.parts(transfer.host_indices)
+                saved_pages = pool.save(page_hashes, parts, parent, host_pool.is_checkpoint)
+            results[transfer.name] = _leading(saved_pages, len(page_hashes))
+        return results
+
+    # Without `interface_v1` SGLang calls these for the KV pool, with a flat copy of each page.
 
     def batch_get(
         self, keys: list[str], target_locations: Any = None, target_sizes: Any = None
     ) -> list[torch.Tensor | None]:
-        pages = self._read(keys, target_locations)
+        pools = self._shared_pools()
+        pages = pools[PoolName.KV].load(keys, target_locations) if pools else 0
         return [*target_locations[:pages], *[None] * (len(keys) - pages)]
 
     def batch_set(
@@ -97,7 +158,8 @@ class KVStoreBackend(HiCacheStorage):
         target_locations: Any = None,
         target_sizes: Any = None,
     ) -> bool:
-        return self._write(keys, values, []) == len(keys)
+        pools = self._shared_pools()
+        return bool(pools) and pools[PoolName.KV].save(keys, values, None) == len(keys)
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
@@ -118,29 +180,44 @@ class KVStoreBackend(HiCacheStorage):
     def close(self) -> None:
         self._client.close()
 
-    def _read(self, hashes: list[str], parts: Any) -> int:
-        keys = self._keys(hashes)
-        return self._client.get(keys, parts) // self._parts_per_page if keys else 0
+    def _window_pages(self, transfers: list[PoolTransfer]) -> dict[str, int]:
+        """How many trailing pages SGLang will load of each checkpoint pool.
 
-    def _write(self, hashes: list[str], parts: Any, prefix: list[str]) -> int:
-        keys, before = self._keys(hashes), self._keys(prefix[-1:])
-        parent = before[-1] if before else None
-        stored = self._client.put(keys, parts, parent, model=self._model) if keys else 0
-        return stored // self._parts_per_page
+        A hit would be wrong if SGLang left out a pool or needed other pages than we expect. It
+        logs the error for that, and counts a miss.
+        """
+        expected = {
+            name: PoolHitPolicy.TRAILING_PAGES if pool.is_checkpoint else PoolHitPolicy.ALL_PAGES
+            for name, pool in self._host_pools.items()
+            if name != PoolName.KV
+        }
+        asked = {transfer.name: transfer.hit_policy for transfer in transfers}
+        if asked != expected or len(asked) != len(transfers):
+            raise refusals.refusal(f"a lookup of {asked}", f"this model's pools are {expected}")
+        return {
+            transfer.name: max(len(transfer.keys or ()), 1)
+            for transfer in transfers
+            if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
+        }
 
-    def _keys(self, hashes: list[str]) -> list[bytes]:
-        if self._space and identity.weights_were_updated():
-            self._switch_off("the weights were updated")
-        if not (space := self._space):
-            return []
-        parts = range(self._parts_per_page)
-        return [key for page_hash in hashes for key in space.keys(parts, salt=page_hash)]
+    def _checkpoint_parent(
+        self, pools: dict[str, StoredPool], page_hashes: list[str]
+    ) -> bytes | None:
+        """The full-attention block at which a checkpoint ends, from the first pool that has one."""
+        for name, pool in pools.items():
+            if pool.parts_per_page and not self._host_pools[name].is_checkpoint:
+                return pool.last_key(page_hashes)
+        return None
 
-    def _parts(self, host_indices: torch.Tensor) -> list[memoryview]:
-        addresses, sizes = self.mem_pool_host.get_page_buffer_meta(host_indices)
-        starts = (address - self._pool_address for address in addresses)
-        return [self._pool_bytes[at : at + size] for at, size in zip(starts, sizes, strict=True)]
+    def _shared_pools(self) -> dict[str, StoredPool]:
+        if self._stored_pools and identity.weights_were_updated():
+            self._stop_sharing("the weights were updated")
+        return self._stored_pools
 
-    def _switch_off(self, cause: str) -> None:
-        self._space = None
+    def _stop_sharing(self, cause: str) -> None:
+        self._stored_pools = {}
         _log.warning("kvstore is off until SGLang restarts: %s", cause)
+
+
+def _leading(succeeded_pages: int, pages: int) -> list[bool]:
+    return [page < succeeded_pages for page in range(pages)]

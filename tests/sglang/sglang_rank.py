@@ -32,11 +32,25 @@ from sglang.srt.server_args import ServerArgs
 PAGE_TOKENS = 4
 _DEVICE_TOKENS = 2048
 _WAIT_S = 60
-_LOADER = {"backend_name": "kvstore", "module_path": "kvstore_sglang"}
+LOADER = {"backend_name": "kvstore", "module_path": "kvstore_sglang"}
+LOADER |= {"class_name": "KVStoreBackend", "interface_v1": 1}
 
 
-def prompt(pages, first_token=0, **namespace):
-    return RadixKey(array("q", range(first_token, first_token + pages * PAGE_TOKENS)), **namespace)
+def prompt(pages, first_token=0, page_tokens=PAGE_TOKENS, **namespace):
+    return RadixKey(array("q", range(first_token, first_token + pages * page_tokens)), **namespace)
+
+
+def publish_options(world_rank, **options):
+    """Makes this process the given rank of a server with these `ServerArgs` fields."""
+    runtime_context.reset_context()
+    arguments = ServerArgs(
+        device="cpu",
+        enable_hierarchical_cache=True,
+        **{"attention_backend": "torch_native", "hicache_ratio": 2.0, **options},
+    )
+    ranks = runtime_context.SpawnRanks(world_rank)
+    runtime_context.publish(arguments, role="scheduler", ranks=ranks)
+    return arguments
 
 
 def _device_pool(attention, dtype, page_tokens):
@@ -56,15 +70,9 @@ class Rank:
     """Plays the scheduler's side of the controller's queues. Options are `ServerArgs` fields."""
 
     def __init__(self, extra, attention="mha", kv_dtype=torch.bfloat16, world_rank=0, **options):
-        options = {"page_size": PAGE_TOKENS, "attention_backend": "torch_native", **options}
-        runtime_context.reset_context()
-        arguments = ServerArgs(
-            device="cpu", enable_hierarchical_cache=True, hicache_ratio=2.0, **options
-        )
-        runtime_context.publish(
-            arguments, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank)
-        )
-        self._extra = _LOADER | {"class_name": "KVStoreBackend", "interface_v1": 1} | extra
+        options = {"page_size": PAGE_TOKENS, **options}
+        arguments = publish_options(world_rank, **options)
+        self._extra = LOADER | extra
         self._page_tokens = page_tokens = options["page_size"]
         pool = _device_pool(attention, kv_dtype, page_tokens)
         allocator = PagedTokenToKVPoolAllocator(
@@ -94,6 +102,9 @@ class Rank:
         )
         self.backend = self.controller.storage_backend
         return self
+
+    def detach(self):
+        self.controller.detach_storage_backend()
 
     def hashes(self, key):
         return get_storage_hash_str(key, page_size=self._page_tokens)

@@ -2,67 +2,25 @@
 
 import shutil
 import signal
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from sglang_rank import PAGE_TOKENS, Rank, prompt  # first: it makes the rest importable
+from sglang_rank import PAGE_TOKENS, prompt  # first: it makes the rest importable
 
 # isort: split
 import huggingface_hub.constants
 import psutil
 import torch
-import transformers
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.multimodal.cache.prefix_identity import MediaCacheSpan, MediaPrefixIdentity
 from sglang.srt.runtime_context import get_context, reset_context
 
 import kvstore
-from kvstore_sglang import backend, identity
+from kvstore_sglang import identity, stored_pool
 from kvstore_sglang.identity import process_started_ns
 from support import KIB, MIB, freeze, status, troubles, wait_until
 
 PROMPT = prompt(5)
-
-
-@pytest.fixture
-def model(tmp_path):
-    folder = tmp_path / "model"
-    transformers.LlamaConfig(
-        architectures=["LlamaForCausalLM"],
-        num_hidden_layers=4,
-        hidden_size=64,
-        num_attention_heads=4,
-        dtype="bfloat16",
-    ).save_pretrained(folder)
-    (folder / "model.safetensors").write_bytes(b"first weights")
-    return folder
-
-
-@pytest.fixture
-def new_rank(shard, model, monkeypatch, caplog):
-    ranks = []
-    # Every rank is in this process, which is older than the models that the tests write.
-    monkeypatch.setattr(identity, "process_started_ns", time.time_ns)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-
-    def new(extra=(), **options):
-        extra = {"address": shard.address, **dict(extra)}
-        ranks.append(Rank(extra, **{"model_path": str(model), **options}))
-        return ranks[-1]
-
-    yield new
-    with ThreadPoolExecutor(32) as threads:  # each may take a second
-        list(threads.map(lambda rank: rank.controller.detach_storage_backend(), ranks))
-    # SGLang logs an exception from a backend and takes it for a miss.
-    swallowed = [record for record in caplog.get_records("call") if record.exc_info]
-    assert not swallowed
-
-
-@pytest.fixture
-def start(new_rank):
-    return lambda *extra, **options: new_rank(*extra, **options).attach()
 
 
 def saved(rank, key=PROMPT):
@@ -99,7 +57,7 @@ def test_another_replica_loads_the_same_bytes(start, attention, layout, zero_cop
 def test_a_batch_is_one_call_on_the_pools_memory_and_names_its_parent(start, monkeypatch):
     calls, put = [], kvstore.Client.put
 
-    def recorded(client, keys, blocks, parent, model):
+    def recorded(client, keys, blocks, parent, model, checkpoint):
         calls.append((keys, blocks, parent))
         assert Path(model, "config.json").exists()  # the name that a purge goes by
         return put(client, keys, blocks, parent)
@@ -117,7 +75,7 @@ def test_a_batch_is_one_call_on_the_pools_memory_and_names_its_parent(start, mon
 def test_a_lookup_past_the_clients_limit_is_split(start, monkeypatch):
     rank = start()
     pages = saved(rank)
-    monkeypatch.setattr(backend, "MAX_KEYS_PER_CALL", 5)
+    monkeypatch.setattr(stored_pool, "MAX_KEYS_PER_CALL", 5)
     monkeypatch.setattr("kvstore.wire.packed.MAX_KEYS_PER_CALL", 5)
     for asked in (4, 5, 9):
         assert rank.backend.batch_exists(rank.hashes(prompt(asked))) == min(asked, len(pages))
@@ -282,7 +240,7 @@ def test_a_full_shard_keeps_whole_leading_pages(start, start_shard):
         ({"extra": {"adress": "x"}}, "'adress'.*address, transport"),
         ({"extra": {"address": 7400}}, "address.*must be a str, not 7400"),
         ({"extra": {"transport": "pigeon"}}, "transport must be one of.*pigeon"),
-        ({"attention": "narrow_v"}, "AsymmetricMHATokenToKVPoolHost"),
+        ({"attention": "narrow_v", "extra": {"interface_v1": 0}}, "different widths"),
     ],
 )
 def test_bad_settings_and_pools_are_refused(start, options, cause):
@@ -306,14 +264,6 @@ def test_features_that_keys_cannot_cover_are_refused(new_rank, options, cause):
     get_context().override("test", **options)
     with pytest.raises(ValueError, match=cause):
         rank.attach()
-
-
-def test_state_beside_k_and_v_is_refused(new_rank):
-    rank = new_rank(attention="dsa", page_size=64)
-    with pytest.raises(ValueError, match="indexer pool"):
-        rank.attach()
-    # SGLang has left the backend attached.
-    assert rank.save(prompt(32)) == []
 
 
 def test_a_process_without_server_options_is_refused(start):
