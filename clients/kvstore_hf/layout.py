@@ -26,6 +26,8 @@ _PROBE_TOKENS = 3
 
 @dataclass(frozen=True)
 class Layout:
+    """The shape of a model's KV cache, from which `PrefixCache` derives the bytes of a block."""
+
     kv_heads: int
     head_size: int
     dtype: torch.dtype

@@ -90,6 +90,8 @@ class Save:
 
 @dataclass
 class Plan(KVConnectorMetadata):
+    """The jobs that every worker starts before one step. `describe` asks for a `Description`."""
+
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
     describe: bool = False
@@ -99,6 +101,8 @@ class Plan(KVConnectorMetadata):
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):
+    """What one worker, or all of them together, has finished since the last report."""
+
     released: list[int] = field(default_factory=list)
     ended: list[tuple[int, TransferResult]] = field(default_factory=list)
     descriptions: list[Description] = field(default_factory=list)

@@ -1,1 +1,4 @@
-"""What the engine shims share. Nothing else in `kvstore` imports it, since parts need torch."""
+"""What the engine connectors share.
+
+Nothing else in `kvstore` imports it, since parts need torch.
+"""

@@ -1,4 +1,4 @@
-"""Checks what an engine's configuration hands to a shim."""
+"""Checks what an engine's configuration hands to a connector."""
 
 from collections.abc import Mapping
 

@@ -67,7 +67,7 @@ def run_bench(model_name: str, prefix_tokens: int, step: Callable[[str], None]) 
 def _drifts(
     model: Any, cache: kvstore.Client, texts: list[torch.Tensor], prefix_tokens: int
 ) -> tuple[float, dict[str, Drift]]:
-    shims = {
+    connectors = {
         name: PrefixCache(model, cache, _BLOCK_TOKENS, always_load=True, fp8=name == "fp8")
         for name in ("exact", "fp8")
     }
@@ -77,9 +77,9 @@ def _drifts(
         # One pass over the whole text rounds differently, which gives the noise to compare with.
         whole = model(text, **{CACHE_ARGUMENT: computed}).logits[0, prefix_tokens:]
         logits = {"recomputed": whole}
-        for name, shim in shims.items():
-            shim.save(text[:, :prefix_tokens], computed)
-            loaded = shim.load(text[:, : prefix_tokens + 1])
+        for name, connector in connectors.items():
+            connector.save(text[:, :prefix_tokens], computed)
+            loaded = connector.load(text[:, : prefix_tokens + 1])
             if loaded.get_seq_length() != prefix_tokens:
                 raise LocalError(f"the {name} prefix was not reloaded")
             logits[name] = model(text[:, prefix_tokens:], **{CACHE_ARGUMENT: loaded}).logits[0]
@@ -98,9 +98,9 @@ def _drifts(
         divergence, same, loss = map(fmean, zip(*rows, strict=True))
         return Drift(divergence, same, torch.e**loss)
 
-    for shim in shims.values():
-        shim.generate(texts[0][:, : prefix_tokens + 1], max_new_tokens=1, do_sample=False)
-    size_ratio = shims["fp8"].last.loaded_bytes / shims["exact"].last.loaded_bytes
+    for connector in connectors.values():
+        connector.generate(texts[0][:, : prefix_tokens + 1], max_new_tokens=1, do_sample=False)
+    size_ratio = connectors["fp8"].last.loaded_bytes / connectors["exact"].last.loaded_bytes
     return size_ratio, {name: summed_up(rows) for name, rows in samples.items()}
 
 

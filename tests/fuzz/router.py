@@ -76,7 +76,7 @@ def _bridge(draw):
 
     bridge = Bridge(SimpleNamespace(present=present), [WORKER], None)
     bridge._pages._most_pages = 8
-    bridge._outlets[WORKER] = SimpleNamespace(publish=lambda batch: events.encode(batch, 0))
+    bridge._publishers[WORKER] = SimpleNamespace(publish=lambda batch: events.encode(batch, 0))
     bridge._match_workers([PROFILE])
     return bridge
 

@@ -1,4 +1,6 @@
-"""The transformers shim, with real shards: on the real model, and on small ones of each kind."""
+"""The transformers connector, with real shards: on the real model, and on small ones of
+each kind.
+"""
 
 import copy
 import threading

@@ -17,7 +17,9 @@ from kvstore_hf.demo.replica import Replica
 
 
 @dataclass(frozen=True)
-class Turn:
+class ReplicaResult:
+    """One replica's question and answer, and what it reused and saved."""
+
     question: str
     answer: str
     prompt_tokens: int
@@ -28,11 +30,13 @@ class Turn:
 
 @dataclass(frozen=True)
 class Report:
+    """What the demo measured, which it prints as a table or as JSON."""
+
     model: str
     device: str
     transport: str | None
-    replica_a: Turn
-    replica_b: Turn
+    replica_a: ReplicaResult
+    replica_b: ReplicaResult
     # The rest are of replica B.
     reload_first_token_s: float
     speedup: float
@@ -90,7 +94,7 @@ def run_demo(model: str, step: Callable[[str], None]) -> Report:
         from_own_cache = b.call(Replica.ask_from_own_cache, prompt_b, reused)
 
     turn_a, turn_b = (
-        Turn(
+        ReplicaResult(
             question,
             str(tokenizer.decode(answer.tokens, skip_special_tokens=True)),
             len(prompt),

@@ -26,11 +26,15 @@ _RECONNECT_S = 30.0
 
 @dataclass(frozen=True)
 class Answer:
+    """The tokens that a replica generated, and its time to the first one."""
+
     tokens: list[int]
     first_token_s: float
 
 
 class Replica:
+    """A model that answers the demo's prompts, with or without the tier."""
+
     def __init__(self, model_name: str) -> None:
         transformers.logging.disable_progress_bar()
         self._on_gpu = torch.cuda.is_available()

@@ -10,6 +10,8 @@ _SWEPT_PAGES = 8192
 
 
 class Agenda:
+    """Schedules the bridge's questions to the tier: recently used pages first, then all in turn."""
+
     def __init__(self, pages: Pages) -> None:
         self._pages = pages
         self._touched: list[deque[tuple[float, Page]]] = [

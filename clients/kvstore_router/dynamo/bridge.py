@@ -20,10 +20,10 @@ from kvstore_router.dynamo import events, state_file
 from kvstore_router.dynamo.agenda import Agenda
 from kvstore_router.dynamo.events import Event
 from kvstore_router.dynamo.holdings import Holdings
-from kvstore_router.dynamo.inlet import Inlet
-from kvstore_router.dynamo.outlet import Outlet
 from kvstore_router.dynamo.pages import Page, Pages
+from kvstore_router.dynamo.publisher import Publisher
 from kvstore_router.dynamo.relay import Relay
+from kvstore_router.dynamo.subscriber import Subscriber
 from kvstore_router.dynamo.worker import Worker
 from kvstore_router.lifetime import catch_stop_signals, run_until
 
@@ -36,6 +36,11 @@ _SAVE_EVERY_S = 60.0
 
 
 class Bridge:
+    """Relays each worker's KV events to routers, and adds events for what the tier holds.
+
+    `kvstore dynamo` runs it. All of its state belongs to one event loop, so it has no lock.
+    """
+
     def __init__(
         self, cache: kvstore.Client, workers: Sequence[Worker], state_path: Path | None
     ) -> None:
@@ -47,7 +52,7 @@ class Bridge:
         self._pages = Pages(self._on_forget)
         self._agenda = Agenda(self._pages)
         self._relays = {worker: Relay(self._pages, self._on_touch) for worker in workers}
-        self._outlets: dict[Worker, Outlet] = {}
+        self._publishers: dict[Worker, Publisher] = {}
         self._tiers: dict[tuple[kvstore.Namespace, tuple[str, ...]], Holdings] = {}
         self._missed_at = time.monotonic()
         self._register_metrics()
@@ -71,23 +76,23 @@ class Bridge:
     ) -> list[Callable[[], Coroutine[Any, Any, None]]]:
         try:
             on_batch, on_loss = partial(self._on_batch, worker), partial(self._on_loss, worker)
-            inlet = Inlet(context, worker, on_batch, on_loss)
+            subscriber = Subscriber(context, worker, on_batch, on_loss)
             if not worker.publish:
-                return [inlet.follow]
+                return [subscriber.follow]
             state = partial(self._state, worker)
-            outlet = Outlet(context, worker.publish, worker.publish_replay, state)
+            publisher = Publisher(context, worker.publish, worker.publish_replay, state)
         except zmq.ZMQError as error:
             raise OSError(f"cannot open an endpoint of {worker.name!r}: {error}") from None
-        self._outlets[worker] = outlet
-        return [inlet.follow, outlet.greet_readers, outlet.answer_replays]
+        self._publishers[worker] = publisher
+        return [subscriber.follow, publisher.greet_readers, publisher.answer_replays]
 
     def _on_batch(self, worker: Worker, payload: bytes) -> None:
         relay, translated = self._relays[worker], []
         orphan_pages = relay.orphan_pages
         try:
             batch = events.decode(payload)
-            if outlet := self._outlets.get(worker):
-                outlet.rank = batch.rank
+            if publisher := self._publishers.get(worker):
+                publisher.rank = batch.rank
             for event in batch.events:
                 translated += relay.translate(event)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
@@ -114,8 +119,8 @@ class Bridge:
         return self._relays[worker].state()
 
     def _publish(self, worker: Worker, batch: list[Event]) -> None:
-        if outlet := self._outlets.get(worker):
-            outlet.publish(batch)
+        if publisher := self._publishers.get(worker):
+            publisher.publish(batch)
 
     def _announce(self, tier: Holdings, batch: list[Event]) -> None:
         """Dynamo credits only the worker that sent an event, and any of these can load a block."""

@@ -19,16 +19,22 @@ TIER = "CPU"
 
 
 class Batch(msgspec.Struct, array_like=True):
+    """One message of a worker's event stream."""
+
     time_s: float
     events: list[Event]
     rank: int | None = None
 
 
 class Removed(msgspec.Struct):
+    """The fields that the bridge reads of vLLM's BlockRemoved event."""
+
     block_hashes: list[Hash]
 
 
 class Stored(msgspec.Struct):
+    """The fields that the bridge reads of vLLM's BlockStored event."""
+
     block_hashes: list[Hash]
     token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]]
     block_size: Annotated[int, msgspec.Meta(gt=0)]

@@ -11,7 +11,7 @@ from kvstore_router.dynamo.pages import Hash, Page
 
 
 class Holdings:
-    """A block goes by its last page."""
+    """The blocks of one namespace that the tier has, each known by the hash of its last page."""
 
     def __init__(self, space: kvstore.Namespace, parts: Sequence[str]) -> None:
         self._space = space

@@ -15,6 +15,8 @@ _TOKEN_BYTES = 4
 
 @dataclass(eq=False, slots=True)
 class Page:
+    """One of vLLM's pages, with the tokens that the bridge needs to derive the tier's keys."""
+
     hash: Hash
     parent: "Page | None"
     packed_tokens: bytes
@@ -42,7 +44,10 @@ class Page:
 
 
 class Pages:
-    """A page is kept while it has users. `on_forget` hears of each that goes."""
+    """A bounded tree of pages, which the bridge's relays share.
+
+    A page is kept while it has users. `on_forget` is called for each page that is dropped.
+    """
 
     def __init__(self, on_forget: Callable[[Page], None], most_pages: int = MAX_PAGES) -> None:
         self.by_hash: dict[Hash, Page] = {}  # parents before their children

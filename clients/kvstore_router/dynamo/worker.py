@@ -6,6 +6,8 @@ from typing import Self
 
 @dataclass(frozen=True)
 class Worker:
+    """A vLLM worker's name, its ZMQ endpoints, and those on which the bridge republishes."""
+
     name: str
     events: str
     replay: str | None = None

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from aiohttp import ClientError, ClientResponse, ClientSession, web
 
-from kvstore_router.proxy.choice import Fit, choose
+from kvstore_router.proxy.balancer import Fit, choose
 from kvstore_router.proxy.metrics import Metrics
 from kvstore_router.proxy.prompt import Prompt
 from kvstore_router.proxy.replica import Flight, Replica
@@ -27,11 +27,11 @@ _HOP_HEADERS = {
 
 
 class NoReplicaError(Exception):
-    pass
+    """No replica is left that could take the request."""
 
 
 class _ClientGoneError(Exception):
-    pass
+    """The client closed its connection before the answer was complete."""
 
 
 def error_body(message: str, status: int) -> str:
@@ -45,6 +45,8 @@ def usable(replicas: Sequence[Replica]) -> list[Replica]:
 
 
 class Forward:
+    """One request on its way through the proxy, including retries on other replicas."""
+
     def __init__(
         self, request: web.Request, session: ClientSession, metrics: Metrics, scored: Scored
     ) -> None:

@@ -24,6 +24,8 @@ def guess_tokens(text: bytes) -> int:
 
 
 class Memory:
+    """Remembers hashes of the prompts sent to one replica, in LRU order."""
+
     def __init__(self) -> None:
         self._pieces = Lru(_MAX_PIECES)
 

@@ -8,6 +8,8 @@ from kvstore_router.proxy.replica import Replica
 
 
 class Metrics:
+    """The counters and gauges on the proxy's /metrics."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ours: dict[str, Any] = {"namespace": "kvstore_route", "registry": self.registry}

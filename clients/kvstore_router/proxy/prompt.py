@@ -20,6 +20,8 @@ _DECODE_FIELDS = ("max_completion_tokens", "min_tokens", "stream_options")
 
 @dataclass
 class Prompt:
+    """A request's path and parsed JSON body."""
+
     path: str
     body: dict[str, Any]
 

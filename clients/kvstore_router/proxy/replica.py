@@ -33,6 +33,8 @@ class Flight:
 
 
 class Replica:
+    """The proxy's view of one vLLM server. Only the event loop uses it."""
+
     def __init__(self, url: str) -> None:
         self.url = url
         self.name: str | None = None

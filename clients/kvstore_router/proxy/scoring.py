@@ -9,7 +9,7 @@ from aiohttp import ClientError, ClientSession, ClientTimeout
 
 import kvstore
 from kvstore_router.proxy import memory
-from kvstore_router.proxy.choice import Fit
+from kvstore_router.proxy.balancer import Fit
 from kvstore_router.proxy.metrics import Metrics
 from kvstore_router.proxy.prompt import Prompt
 from kvstore_router.proxy.replica import Replica
@@ -21,6 +21,8 @@ _THREADS = 8
 
 @dataclass(frozen=True)
 class Scored:
+    """How one prompt fits each replica."""
+
     fits: dict[Replica, Fit]
     pieces: list[int]
     # The tier's block, or None if a hand-over through the tier would not work now.
@@ -28,10 +30,12 @@ class Scored:
 
 
 class _UnscoredError(Exception):
-    """Its argument is the cause in the metrics."""
+    """The tier gave no score. The argument is the cause for the metrics."""
 
 
 class Scoring:
+    """Asks the tier to score prompts, on a bounded number of threads."""
+
     def __init__(self, cache: kvstore.Client, session: ClientSession, metrics: Metrics) -> None:
         self._cache = cache
         self._session = session

@@ -13,7 +13,7 @@ import kvstore
 from kvstore.base.units import format_size
 from kvstore.wire.address import Address
 from kvstore_router.lifetime import catch_stop_signals, run_until
-from kvstore_router.proxy.choice import Fit
+from kvstore_router.proxy.balancer import Fit
 from kvstore_router.proxy.forward import Forward, NoReplicaError, error_body
 from kvstore_router.proxy.metrics import Metrics
 from kvstore_router.proxy.prompt import CHAT, Prompt
@@ -33,12 +33,16 @@ _STOP_S = 25.0
 
 
 class _RefusedError(Exception):
+    """The proxy answers this request itself, with an error status."""
+
     def __init__(self, status: int, cause: str, message: str) -> None:
         super().__init__(message)
         self.status, self.cause = status, cause
 
 
 class _Proxy:
+    """The handlers of the proxy's HTTP endpoints."""
+
     def __init__(
         self,
         cache: kvstore.Client,

@@ -185,7 +185,9 @@ def _on_this_machine(
     asked: Question, machine: Machine, model: Model, figures: Figures, tokens: int
 ) -> tuple[str, int, Replica, list[Comparison]]:
     if model.attention == "MLA" or any(each.window_tokens for each in model.layers):
-        raise ValueError("measuring uses the transformers shim, which takes no MLA and no window")
+        raise ValueError(
+            "measuring uses the transformers connector, which takes no MLA and no window"
+        )
     wanted = [tokens, *(_other_lengths(tokens, model) if asked.check else ())]
     # Whole blocks to load and one token to compute, within the length that was asked for.
     lengths = [max((each - 1) // BLOCK_TOKENS, 1) * BLOCK_TOKENS + 1 for each in wanted]

@@ -21,8 +21,12 @@ _QUEUED_REPLIES = 4
 _BETWEEN_STATES_S = 0.1
 
 
-class Outlet:
-    """`state` is told why it is asked."""
+class Publisher:
+    """Sends one worker's events to routers.
+
+    `state` returns the events for everything that the worker holds. Its argument is the reason for
+    asking, which goes into a metric.
+    """
 
     def __init__(
         self, context: Context, live: str, replay: str | None, state: Callable[[str], list[Event]]

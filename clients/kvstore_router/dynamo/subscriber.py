@@ -16,8 +16,12 @@ _REPLAY_SILENCE_S = 2.0
 _log = logging.getLogger("kvstore.dynamo")
 
 
-class Inlet:
-    """`on_loss` is called with a cause when what the worker was said to hold no longer counts."""
+class Subscriber:
+    """Receives one worker's events for the bridge, and passes each batch to `on_batch`.
+
+    It calls `on_loss` with a cause when events were missed, so that what the worker holds is no
+    longer known.
+    """
 
     def __init__(
         self,
