@@ -17,15 +17,28 @@ TESTS := test-vllm-servers test-core test-tiers test-cluster test-tools test-dep
 TIER_TESTS := tests/store
 CLUSTER_TESTS := tests/shard
 TOOL_TESTS := tests/analysis tests/cli tests/loadtest
-SYSTEM := redis-server sglang-tools seaweedfs fio libibverbs chromium
+# These need only .venv, and neither the network nor any other program.
+QUICK_TESTS := tests/base
+SYSTEM := iproute2 redis-server sglang-tools seaweedfs fio libibverbs chromium
 # With only loopback, for what binds every interface.
 apart = unshare --net --map-root-user sh -c 'ip link set lo up && exec $(1)'
+
+# Debian's packages are unpacked here for a user who is not root.
+UNPACKED := $(CURDIR)/.venv/system
+TRIPLET := $(shell uname -m)-linux-gnu
+UNPACKED_LIBRARIES := $(UNPACKED)/usr/lib/$(TRIPLET)
+export PATH := $(PATH):/usr/sbin:/sbin:$(UNPACKED)/usr/lib/chromium:$(UNPACKED)/usr/bin:$(UNPACKED)/usr/sbin
+ifneq ($(shell id -u),0)
+export LD_LIBRARY_PATH := $(UNPACKED_LIBRARIES):$(UNPACKED_LIBRARIES)/pulseaudio$(LD_LIBRARY_PATH:%=:%)
+export LIBRARY_PATH := $(UNPACKED_LIBRARIES)$(LIBRARY_PATH:%=:%)
+export CPATH := $(UNPACKED)/usr/include:$(UNPACKED)/usr/include/$(TRIPLET)$(CPATH:%=:%)
+endif
 
 # Engines are installed uncompiled, and without bytecode each start of one takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo demo-vllm cluster loadtest soak fuzz test $(TESTS) test-gpu test-rdma bench \
-	bench-cluster bench-eviction bench-vllm bench-route bench-ucx bench-rdma bench-gpu bench-hf \
+.PHONY: install demo demo-vllm cluster loadtest soak fuzz test test-quick $(TESTS) test-gpu \
+	test-rdma bench bench-cluster bench-eviction bench-vllm bench-route bench-ucx bench-rdma bench-gpu bench-hf \
 	bench-plan lint proto check-proto $(SYSTEM)
 
 install: .venv/installed
@@ -58,20 +71,23 @@ test: install .venv/vllm/installed .venv/vllm-newest/installed .venv/sglang/inst
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory \
 		$(addprefix --old-file=,$(SYSTEM)) $(TESTS)
 
-test-core: install redis-server
+test-quick: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK_TESTS)
+
+test-core: install iproute2 redis-server
 	$(BIN)/pytest $(addprefix --ignore=,$(TIER_TESTS) $(CLUSTER_TESTS) $(TOOL_TESTS))
 
 test-tiers: install seaweedfs
 	$(BIN)/pytest $(TIER_TESTS)
 
-test-cluster: install redis-server
+test-cluster: install iproute2 redis-server
 	$(BIN)/pytest $(CLUSTER_TESTS)
 
 test-tools: install .venv/peers/installed .venv/operations/installed redis-server seaweedfs fio \
 		libibverbs chromium
 	$(BIN)/pytest $(TOOL_TESTS)
 
-test-deploy: install .venv/operations/installed redis-server
+test-deploy: install iproute2 .venv/operations/installed redis-server
 	$(BIN)/python tests/deploy/build_image.py
 	$(call apart,$(BIN)/pytest tests/deploy)
 
@@ -87,7 +103,7 @@ test-vllm-newest: .venv/vllm/installed .venv/vllm-newest/installed
 test-sglang: install .venv/sglang/installed sglang-tools
 	PYTHONPATH=.venv/sglang $(BIN)/pytest tests/sglang
 
-test-dynamo: install .venv/dynamo/installed
+test-dynamo: install iproute2 .venv/dynamo/installed
 	DO_NOT_TRACK=1 PYTHONPATH=.venv/dynamo $(call apart,$(BIN)/pytest tests/dynamo_router)
 
 test-gpu: install
@@ -147,21 +163,26 @@ check-proto: $(PROTOC)/protoc-gen-mypy
 	done
 
 # Peers and limits. Outside CI, what needs one is left out when it is missing.
-apt_install = { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq $(1); }
+apt_install = tests/install-packages "$(UNPACKED)" $(1)
 
 redis-server:
 	@command -v redis-server >/dev/null || command -v valkey-server >/dev/null \
 		|| $(call apt_install,redis-server) || echo "Install redis-server to compare with Redis."
 
+iproute2:
+	@command -v ip >/dev/null || $(call apt_install,iproute2) \
+		|| echo "Install iproute2 to test in network namespaces."
+
 fio:
 	@command -v fio >/dev/null || $(call apt_install,fio) || echo "Install fio to compare with it."
 
 libibverbs:
-	@/sbin/ldconfig -p | grep -q libibverbs.so.1 || $(call apt_install,libibverbs1 libnuma1) \
+	@ldconfig -p | grep -q libibverbs.so.1 || [ -e "$(UNPACKED_LIBRARIES)/libibverbs.so.1" ] \
+		|| $(call apt_install,libibverbs1 libnuma1) \
 		|| echo "Install libibverbs and libnuma to compare with Mooncake."
 
 chromium:
-	@command -v chromium >/dev/null || $(call apt_install,--no-install-recommends chromium) \
+	@command -v chromium >/dev/null || $(call apt_install,chromium) \
 		|| echo "Install Chromium to test the pages in a browser."
 
 seaweedfs: install
@@ -223,9 +244,8 @@ sglang-tools:
 .venv/operations/installed: | .venv
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" -c conda-forge bubblewrap \
 		docker-compose etcd kubernetes-helm kubernetes-server \
-		&& { [ "$$(id -u)" != 0 ] || apt-get update -qq; } \
-		&& (cd $(@D) && apt-get download -qq prometheus \
-			&& for each in *.deb; do dpkg -x $$each debian; done && mv debian/usr/bin/prom* bin) \
+		&& tests/install-packages --unpack "$(@D)/debian" prometheus \
+		&& mv $(@D)/debian/usr/bin/prom* $(@D)/bin \
 		&& touch $@ || echo "Helm, Kubernetes and Prometheus need micromamba and apt, or a place on PATH."
 
 # Generated code refuses a runtime older than its generator, and engines pin old runtimes.
