@@ -1,8 +1,13 @@
 """What the chart refuses, and what follows from its values."""
 
+import re
+import subprocess
+
 import pytest
 import yaml
 from containers import CHART, run, tool
+
+import manual
 
 
 def render(values):
@@ -17,6 +22,17 @@ def shard_pod(values):
 @pytest.mark.parametrize("example", sorted(CHART.glob("examples/*")), ids=lambda path: path.stem)
 def test_the_examples_pass_lint(example):
     assert "0 chart(s) failed" in run(tool("helm"), "lint", "--strict", CHART, "--values", example)
+
+
+@pytest.mark.parametrize("start", ["helm install", "helm upgrade --install"])
+def test_the_manuals_examples_render(start, tmp_path):
+    [example] = manual.examples(manual.ROOT / "docs/production.md")
+    values = re.search(r"<<'END'\n(.*?)^END", example.commands, re.M | re.S)[1]
+    (tmp_path / "production.yaml").write_text(values)
+    (tmp_path / "deploy").symlink_to(manual.ROOT / "deploy")
+    for arguments in manual.arguments_of(start):
+        text = subprocess.check_output([tool("helm"), "template", *arguments], cwd=tmp_path)
+        assert b"image: registry.example.com/kvstore:0.1.0" in text.replace(b'"', b"")
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,13 @@
 """The manual's links lead somewhere, and its commands and flags exist."""
 
 import re
-from pathlib import Path
 
 import click
 import pytest
 
 from kvstore.cli import main
+from manual import PAGES, ROOT
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

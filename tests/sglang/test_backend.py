@@ -1,5 +1,7 @@
 """The backend as SGLang's loader makes it and its cache controller calls it, on real shards."""
 
+import argparse
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -14,8 +16,10 @@ import torch
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.multimodal.cache.prefix_identity import MediaCacheSpan, MediaPrefixIdentity
 from sglang.srt.runtime_context import get_context, reset_context
+from sglang.srt.server_args import ServerArgs
 
 import kvstore
+import manual
 from kvstore_sglang import identity, stored_pool
 from kvstore_sglang.identity import process_started_ns
 from support import KIB, MIB, freeze, status, troubles, wait_until
@@ -271,3 +275,11 @@ def test_a_process_without_server_options_is_refused(start):
     reset_context()
     with pytest.raises(ValueError, match="outside an SGLang server"):
         StorageBackendFactory.create_backend("dynamic", rank.controller.storage_config, rank.host)
+
+
+def test_the_manuals_example_parses_and_connects(start, shard):
+    [arguments] = manual.arguments_of("python -m sglang.launch_server")
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    extra = json.loads(parser.parse_args(arguments).hicache_storage_backend_extra_config)
+    pages = saved(start(extra | {"address": shard.address}))
+    assert start().load(PROMPT) == pages

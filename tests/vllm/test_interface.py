@@ -4,16 +4,22 @@ import inspect
 import time
 from pathlib import Path
 
+import pytest
 import vllm
 from engine import BLOCK, prompt
 from prometheus_client import REGISTRY as METRICS
 from vllm.config import LoRAConfig, MultiModalConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
+from vllm.entrypoints.cli.serve import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
+import manual
 from kvstore_vllm import KVStoreConnector, groups, identity, layout
+from kvstore_vllm.settings import Settings
 
 
 def source_of(module):
@@ -82,3 +88,10 @@ def test_counts_reach_vllms_metrics_and_log(start_engine):
     log.observe(counts)
     log.log(lambda form, text: lines.append(text))
     assert f"hit_tokens={2 * BLOCK}" in lines[0]
+
+
+@pytest.mark.parametrize("arguments", manual.arguments_of("vllm serve"), ids=lambda words: words[0])
+def test_the_manuals_examples_parse(arguments):
+    transfer = make_arg_parser(FlexibleArgumentParser()).parse_args(arguments).kv_transfer_config
+    assert KVConnectorFactory.get_connector_class(transfer) is KVStoreConnector
+    assert Settings.read(transfer.kv_connector_extra_config).address == "127.0.0.1:7400"

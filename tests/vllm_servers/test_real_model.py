@@ -106,6 +106,13 @@ def test_a_prefill_replica_hands_over_to_a_decode_replica(servers, prompts):
     assert decoded.tokens == own.complete(prompt, 16).tokens
 
 
+def test_the_prompt_of_the_getting_started_page(servers):
+    a, b, _ = servers
+    story = "The quick brown fox jumps over the lazy dog. " * 100
+    saved(a, story, 7, max_tokens=8)
+    assert b.complete(story, 8).cached_tokens == 896
+
+
 def test_no_request_fails_while_the_tier_freezes_dies_and_returns_too_small(
     servers, shard, start_shard, prompts
 ):
