@@ -134,7 +134,7 @@ def test_a_writer_that_was_cut_off_can_write_no_more(start_shard):
         raw.channel.expect("remote_key")
         extents = packed.unpack_extents(raw.reserve(chain("lost", 1), MIB).extents, MIB)
         key = raw.channel.expect("remote_key").remote_key
-        name = writer.meet(key.agent)
+        name = writer.add_peer(key.agent)
         scribble()
     wait_until(lambda: not status(shard).pool.reservations)
     with kvstore.connect(shard.address, "ucx", timeout_s=10) as cache:
