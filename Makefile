@@ -18,7 +18,9 @@ TIER_TESTS := tests/store
 CLUSTER_TESTS := tests/shard
 TOOL_TESTS := tests/analysis tests/cli tests/loadtest
 # These need only .venv, and neither the network nor any other program.
-QUICK_TESTS := tests/base
+QUICK_TESTS := tests/base tests/engine tests/router tests/released tests/docs/test_docs.py \
+	tests/eviction/test_policy.py tests/shard/test_placement.py tests/store/test_format.py \
+	tests/store/test_pool.py tests/cli/test_help.py tests/cli/test_status.py
 SYSTEM := iproute2 redis-server sglang-tools seaweedfs fio libibverbs chromium
 # With only loopback, for what binds every interface.
 apart = unshare --net --map-root-user sh -c 'ip link set lo up && exec $(1)'
