@@ -1,6 +1,7 @@
 """Where vLLM 0.32 and 0.36 differ in how a model's layers become a KV cache and a scheduler."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 BY_MANAGER = hasattr(specs, "ManagerConfig")
+make_arg_parser = import_module(
+    f"vllm.entrypoints.{'common' if BY_MANAGER else 'launchers'}.cli_args"
+).make_arg_parser
 WITH_STATS = {"collect_stats" if BY_MANAGER else "log_stats": True}
 
 

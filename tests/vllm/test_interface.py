@@ -8,6 +8,7 @@ import pytest
 import vllm
 from engine import BLOCK, prompt
 from prometheus_client import REGISTRY as METRICS
+from releases import make_arg_parser
 from vllm.config import LoRAConfig, MultiModalConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
