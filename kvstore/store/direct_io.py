@@ -76,9 +76,7 @@ class DirectFile:
             offset += len(pages)
 
     def allocate(self, size_bytes: int) -> None:
-        """Reserves the file's space, so that writes run in parallel and cannot find the
-        drive full.
-        """
+        """Reserves the file's space, so that writes run in parallel and never lack room."""
         os.ftruncate(self._descriptor, size_bytes)
         try:
             os.posix_fallocate(self._descriptor, 0, size_bytes)

@@ -131,7 +131,8 @@ class TieredStore:
                 yield read
                 return
             read.remaining_blocks = total - done
-            with self._prefetcher.fetch_for_get(some_keys(keys, 0, total), done) as wait_for:
+            stored_keys, rest_bytes = some_keys(keys, 0, total), int(sizes[done:total].sum())
+            with self._prefetcher.fetch_for_get(stored_keys, done, rest_bytes) as wait_for:
                 yield read
                 while read.remaining_blocks:
                     wait_s = max_wait_s + int(sizes[done]) / SLOWEST_BYTES_PER_S

@@ -239,9 +239,47 @@ def test_readers_of_one_prefix_share_its_fetch(folder):
     with Rig(32 * MIB, open_disk(folder)) as rig, ThreadPoolExecutor(4) as threads:
         with held(DirectFile, "read"):
             counts = [threads.submit(rig.get, KEYS, BLOCK) for _ in range(4)]
-            wait_until(lambda: len(rig.tiered._prefetcher._gets) == 4)
+            wait_until(lambda: len(rig.tiered._prefetcher._waiters.get(KEYS[0], ())) == 4)
         assert [count.result() for count in counts] == [240] * 4
         assert rig.status().read_blocks == 240
+
+
+def test_a_short_get_goes_ahead_of_long_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvstore.store.prefetch._SHORT_GET_BYTES", BLOCK)
+    long_chains, short = [chain(number, 240) for number in range(3)], chain("short", 1)
+    with Rig(32 * MIB, open_disk(tmp_path)) as rig:
+        for keys in (*long_chains, short):
+            rig.store(keys, BLOCK)
+    disk, order = open_disk(tmp_path), []
+    disk.readers, disk.read_bytes, read = 1, 4 * BLOCK, disk.read
+    disk.read = lambda run, blocks: order.append(run.headers["key"].tobytes()) or read(run, blocks)
+    with Rig(64 * MIB, disk) as rig, ThreadPoolExecutor(4) as threads:
+        with held(DirectFile, "read"):
+            counts = [threads.submit(rig.get, keys, BLOCK) for keys in long_chains]
+            wait_until(lambda: len(rig.tiered._prefetcher._waiters) == 3)
+            counts.append(threads.submit(rig.get, short, BLOCK))
+            wait_until(lambda: len(rig.tiered._prefetcher._waiters) == 4)
+        assert [count.result() for count in counts] == [240, 240, 240, 1]
+    assert order.index(short[0]) == 1, "only the read that was under way goes before it"
+
+
+def test_the_work_for_each_fetch_does_not_grow_with_the_number_of_gets(tmp_path):
+    chains = [chain(number, 8) for number in range(32)]
+    with Rig(32 * MIB, open_disk(tmp_path)) as rig:
+        for keys in chains:
+            rig.store(keys, BLOCK)
+    disk = open_disk(tmp_path)
+    disk.read_bytes = BLOCK
+    with (
+        Rig(64 * MIB, disk) as rig,
+        ThreadPoolExecutor(len(chains)) as threads,
+        patch.object(disk.catalogue, "locate", wraps=disk.catalogue.locate) as locate,
+    ):
+        with held(DirectFile, "read"):
+            counts = [threads.submit(rig.get, keys, BLOCK) for keys in chains]
+            wait_until(lambda: len(rig.tiered._prefetcher._waiters) == len(chains))
+        assert [count.result() for count in counts] == [8] * len(chains)
+    assert locate.call_count <= 3 * 8 * len(chains)
 
 
 def test_a_read_that_a_reclaim_overtakes_is_a_miss_and_no_damage(tmp_path):

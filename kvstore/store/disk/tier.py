@@ -28,6 +28,7 @@ from kvstore.wire import shard_pb2 as pb
 
 _QUEUE_DEPTH = 8  # reads under way on a drive, and as many writes
 _REQUEST_BYTES = 4 << 20
+QUEUE_BYTES = _QUEUE_DEPTH * _REQUEST_BYTES
 
 
 class DiskTier:
