@@ -7,10 +7,12 @@ from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import DynamicCache, LogitsProcessor, LogitsProcessorList
 
 import kvstore
+from kvstore.base.arrays import Numbers
 from kvstore.base.throttled_log import ThrottledLog
 from kvstore.engine.cost_model import LoadCostModel, affordable_wait_s
 from kvstore.engine.fp8 import NAME as FP8_NAME
@@ -159,8 +161,11 @@ class PrefixCache:
 
         rooms = identity.layout.new_rooms(len(tokens))
 
-        def scatter(block: int, batch: torch.Tensor) -> None:
-            identity.layout.scatter(rooms, head + block, batch)
+        def scatter(positions: Numbers, blocks: torch.Tensor) -> None:
+            # In a cluster, a window has those blocks that one shard owns.
+            starts = [0, *((np.diff(positions) != 1).nonzero()[0] + 1).tolist()]
+            for start, stop in zip(starts, [*starts[1:], len(positions)], strict=True):
+                identity.layout.scatter(rooms, head + int(positions[start]), blocks[start:stop])
 
         # The tail may take as long as the whole prefix would to compute.
         allowance_s = costs.allowance_s(len(keys) * self._block_tokens)
@@ -204,8 +209,8 @@ class PrefixCache:
         if (first := self._client.lookup(keys, deadline_s=wait_s)) == len(keys):
             return 0
 
-        def gather(block: int, batch: torch.Tensor) -> None:
-            layout.gather(cache, first + block, batch)
+        def gather(positions: Numbers, blocks: torch.Tensor) -> None:
+            layout.gather(cache, first + int(positions[0]), blocks)
 
         parent = keys[first - 1] if first else None
         run = Run(identity.format, keys[first:], gather, parent)

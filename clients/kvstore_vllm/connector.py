@@ -53,8 +53,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
             outer = (calling_instance(MultiConnector) or self)._kv_transfer_config
             # A cache must never fail a request. The scheduler reads this after it has made us.
             outer.kv_load_failure_policy = "recompute"
-            has_siblings = len(outer.kv_connector_extra_config.get("connectors", ())) > 1
-            self._scheduler = SchedulerSide(vllm_config, self._groups, self._settings, has_siblings)
+            self._scheduler = SchedulerSide(vllm_config, self._groups, self._settings, outer)
             self._sides.append(self._scheduler)
 
     @classmethod
@@ -65,6 +64,11 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
     @property
     def requires_kv_delivery(self) -> bool:
         return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """From 0.35, vLLM then asks a worker between steps which loads have ended."""
+        return True
 
     def shutdown(self) -> None:
         while self._sides:

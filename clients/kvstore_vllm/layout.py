@@ -152,7 +152,7 @@ def _in_fp8(pages: GroupPages) -> GroupPages:
     if len(dtypes := {spec.dtype for spec in specs}) > 1 or not all(map(_is_plain, specs)):
         raise ValueError("fp8 stores 16-bit KV, and this cache holds other state too: turn it off")
     engine_bytes, parts = pages.format.engine_bytes, pages.format.parts
-    packed = BlockFormat(engine_bytes, parts, Fp8(dtypes.pop(), engine_bytes, parts))
+    packed = BlockFormat(engine_bytes, parts, Fp8(dtypes.pop(), engine_bytes // parts))
     names = tuple(f"{part}/{FP8_NAME}" for part in pages.layout.parts)
     layout = GroupLayout(names, packed.stored_bytes, pages.layout.saves)
     return GroupPages(pages.group, pages.paged, packed, layout)

@@ -118,9 +118,7 @@ class LoadPlanner:
         return self._fall_back(load, "recompute_faster")
 
     def _size_tokens(self, load: LoadProgress, tokens: int) -> int:
-        """The size of a load with its checkpoint, as the number of tokens whose KV weighs
-        as much.
-        """
+        """The size of a load with its checkpoint, counted in tokens' worth of KV."""
         context, groups = self._context, self._groups
         if not groups.checkpointed:
             return tokens

@@ -74,6 +74,8 @@ class Load:
     spans: list[Span]
     blocks: int
     allowance_s: float | None
+    # Work that the engine has queued may touch the pages, so the load must wait for it.
+    after_engine: bool = True
 
 
 @dataclass(frozen=True)

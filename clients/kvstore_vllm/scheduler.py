@@ -3,10 +3,10 @@
 import itertools
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import KVTransferConfig, VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -23,6 +23,7 @@ from kvstore_vllm.loads import LoadPlanner, LoadProgress
 from kvstore_vllm.lookups import Lookups, Prefix
 from kvstore_vllm.messages import Plan, Report
 from kvstore_vllm.metrics import Counts
+from kvstore_vllm.queued_writes import QueuedWrites
 from kvstore_vllm.request_state import RequestState
 from kvstore_vllm.saves import ChainSaves
 from kvstore_vllm.settings import Settings, reports_its_cache
@@ -63,11 +64,13 @@ class SchedulerSide:
     """
 
     def __init__(
-        self, config: VllmConfig, groups: CacheGroups, settings: Settings, has_siblings: bool
+        self, config: VllmConfig, groups: CacheGroups, settings: Settings, outer: KVTransferConfig
     ) -> None:
+        """`outer` is the configuration that vLLM goes by: a `MultiConnector`'s, or else ours."""
         self._config = config
         self._groups = groups
-        self._has_siblings = has_siblings
+        self._has_siblings = len(outer.kv_connector_extra_config.get("connectors", ())) > 1
+        self._queued_writes = QueuedWrites(config, outer.is_kv_consumer)
         self._replica_name = settings.replica_name(config.kv_transfer_config.engine_id)
         self._client = settings.connect()
         self._costs = LoadCostModel(settings.always_load)
@@ -158,6 +161,10 @@ class SchedulerSide:
             self._planners.saves.end_step(self._queued_tokens)
 
         plan = self._jobs.take_plan()
+        self._queued_writes.note_step(step)
+        plan.loads = [
+            replace(load, after_engine=self._queued_writes.may_touch(load)) for load in plan.loads
+        ]
         plan.describe = self._sharing.take_question()
         plan.idle = not step.num_scheduled_tokens and all(
             followed.state.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS

@@ -2,6 +2,7 @@
 
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -55,9 +56,11 @@ class WorkerSide:
         self._layout = layout
         self._weights = weights
         device = next((own.paged.device for own in pages.values()), torch.device("cpu"))
-        largest_bytes = max((own.format.stored_bytes for own in pages.values()), default=0)
-        self._loader = Loader(client, device, largest_bytes, reported)
-        self._saver = Saver(client, device, largest_bytes, model, reported)
+        formats = [own.format for own in pages.values()]
+        piece_bytes = max((each.piece_bytes for each in formats), default=0)
+        block_bytes = max((each.stored_bytes for each in formats), default=0)
+        self._loader = Loader(client, device, piece_bytes, reported)
+        self._saver = Saver(client, device, block_bytes, model, reported)
         self._loads: list[tuple[Load, Future[TransferResult]]] = []
         # A save holds the engine's pages until they are copied, and is then only sending.
         self._holding: list[tuple[Save, list[Saving]]] = []
@@ -121,9 +124,8 @@ class WorkerSide:
             return _ended(_REFUSED)
         # A pipeline stage may have no layer of a group.
         spans = [span for span in load.spans if span.group in self._pages]
-        return self._loader.load(
-            [self._run(span, is_load=True) for span in spans], load.allowance_s
-        )
+        runs = [self._run(span, is_load=True) for span in spans]
+        return self._loader.load(runs, load.allowance_s, load.after_engine)
 
     def _start_save(self, save: Save) -> list[Saving]:
         if self._weights.written:
@@ -156,14 +158,14 @@ class WorkerSide:
     def _run(self, span: Span, is_load: bool) -> Run:
         own = self._pages[span.group]
         copy = own.paged.scatter if is_load else own.paged.gather
-        width = own.group.block_pages
-
-        def rearrange(first: int, blocks: torch.Tensor) -> None:
-            pages = span.pages[first * width : (first + len(blocks)) * width]
-            copy(pages, blocks, 0 if first else span.skipped_pages)
-
-        keys = part_keys(span.keys, own.layout.parts)
-        return Run(own.format, keys, rearrange, checkpoint=own.group.kind != "full")
+        table = own.paged.table(span.pages, span.skipped_pages)
+        return Run(
+            own.format,
+            part_keys(span.keys, own.layout.parts),
+            partial(copy, table),
+            checkpoint=own.group.kind != "full",
+            scatter_extents=partial(own.paged.scatter_extents, table),
+        )
 
 
 def _ended(result: TransferResult) -> Future[TransferResult]:

@@ -116,10 +116,8 @@ def _gpu_direct(root: Path, rdma: bool) -> Check:
     if not (driver.exists() and rdma):
         lacking = "RDMA device" if driver.exists() else "NVIDIA driver"
         return Check(name, "absent", f"no {lacking}")
-    if (root / "sys/module/nvidia_peermem").exists():
-        return Check(name, "ok", "by nvidia_peermem")
-    if "Open Kernel Module" in driver.read_text():
-        return Check(name, "ok", "by DMA-BUF, on Linux 5.12 or later")
+    if means := hardware.gpu_direct_means(root):
+        return Check(name, "ok", f"by {means}")
     remedy = "`modprobe nvidia_peermem`, or install NVIDIA's open kernel modules"
     return Check(name, "slow", "bytes pass through host memory", remedy)
 

@@ -14,6 +14,8 @@ _NOT_CONTIGUOUS = "a block must be contiguous in memory: use .contiguous() or np
 
 
 def as_buffers(blocks: Any, key_count: int, writable: bool) -> Buffers:
+    if isinstance(blocks, HostBuffers):
+        return blocks
     stacked = isinstance(blocks, np.ndarray) or _is_tensor(blocks)
     if isinstance(blocks, (str, *_PLAIN)) or not (
         blocks.ndim if stacked else isinstance(blocks, Sequence)

@@ -1,12 +1,16 @@
 """The blocks of one `get` or `put`, as flat views of the caller's memory."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from kvstore.base.arrays import Numbers
 from kvstore.transport.contract import ClientEnd
+from kvstore.transport.owned import OwnedMemory, batch_of
+from kvstore.wire.deadline import Deadline
 
 
 class Buffers(Protocol):
@@ -31,8 +35,9 @@ class Buffers(Protocol):
 class HostBuffers:
     """`Buffers` in host memory, which every transport can use as they are."""
 
-    def __init__(self, parts: list[Any], sizes: Numbers) -> None:
-        """`parts` has a view for each block, or one for them all."""
+    def __init__(self, parts: list[Any], sizes: Numbers, owner: OwnedMemory | None = None) -> None:
+        """`parts` has a view for each block, or one for them all. A connector names their owner."""
+        self._owner = owner
         self._parts = parts
         self.sizes = sizes
 
@@ -40,10 +45,44 @@ class HostBuffers:
         return self
 
     def to_send(self, positions: Numbers) -> Generator[list[Any], None, None]:
-        yield select_parts(self._parts, self.sizes, positions)
+        yield batch_of(select_parts(self._parts, self.sizes, positions), self._owner)
 
     def to_fill(self, positions: Numbers) -> Generator[list[Any], None, None]:
         yield from self.to_send(positions)
+
+
+@dataclass
+class StreamedBuffers:
+    """`Buffers` for a `get` that a connector consumes window by window, with no room for it all.
+
+    `fill` yields a window for the next few of the given positions, and uses the window's bytes when
+    it is resumed. They are right only if the `get` counts them. Each byte that arrives moves the
+    call's deadline `s_per_byte` later, so the call lasts as long as it keeps that pace.
+    """
+
+    sizes: Numbers
+    fill: Callable[[Numbers, ClientEnd], Generator[list[Any], None, None]]
+    s_per_byte: float
+    deadline: Deadline | None = None
+    end: ClientEnd | None = None
+
+    def pacing(self, deadline: Deadline) -> Buffers:
+        deadline.credit_s = self.s_per_byte * int(self.sizes.sum())
+        return replace(self, deadline=deadline)
+
+    def through(self, end: ClientEnd) -> Buffers:
+        return replace(self, end=end)
+
+    def to_send(self, positions: Numbers) -> Generator[list[Any], None, None]:
+        raise TypeError("streamed buffers can only be filled")
+
+    def to_fill(self, positions: Numbers) -> Generator[list[Any], None, None]:
+        assert self.end
+        assert self.deadline
+        with closing(self.fill(positions, self.end)) as windows:
+            for window in windows:
+                yield window
+                self.deadline.earn(self.s_per_byte * sum(map(len, window)))
 
 
 def select_parts(parts: list[Any], sizes: Numbers, positions: Numbers) -> list[Any]:

@@ -195,7 +195,7 @@ def _describe(keys: bytes, sizes: Numbers, deadline: Deadline) -> dict[str, Any]
     return {
         "keys": keys,
         "sizes": packed.pack_numbers(sizes),
-        "lease_ms": math.ceil(min(deadline.left_s(), MAX_LEASE_S) * 1000),
+        "lease_ms": math.ceil(min(deadline.left_s() + deadline.credit_s, MAX_LEASE_S) * 1000),
         "patience_ms": math.ceil(deadline.silence_s * _SHARD_WAIT_FRACTION * 1000),
     }
 

@@ -12,7 +12,7 @@ from kvstore.base.labels import model_tag
 from kvstore.base.limits import MAX_LEASE_S, MAX_SHARDS, MAX_TOKEN_BYTES
 from kvstore.client import calls
 from kvstore.client.as_buffers import as_buffers
-from kvstore.client.buffers import Buffers
+from kvstore.client.buffers import Buffers, StreamedBuffers
 from kvstore.client.cluster_view import ClusterView
 from kvstore.client.connection_pool import TRANSPORTS
 from kvstore.client.replica import Replica
@@ -109,8 +109,11 @@ class Client:
         counts the prompt as one use and not two.
         """
         packed_keys = pack_keys(keys)
-        buffers = as_buffers(into, len(keys), writable=True)
-        deadline = self._deadline(deadline_s, buffers)
+        if isinstance(into, StreamedBuffers):
+            buffers = into.pacing(deadline := self._deadline(deadline_s))
+        else:
+            buffers = as_buffers(into, len(keys), writable=True)
+            deadline = self._deadline(deadline_s, buffers)
         return self._scatter_gather.read(packed_keys, buffers, deadline, reported)
 
     def put(

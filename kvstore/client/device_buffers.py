@@ -89,9 +89,7 @@ class _StagedBuffers:
 
 
 def _stage(window: list[torch.Tensor]) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
-    """Returns pinned memory for a window. torch caches it, and reuses none that a copy
-    still needs.
-    """
+    """Returns pinned memory for a window. torch caches it, and reuses none that is in use."""
     lengths = [len(part) for part in window]
     staging = torch.empty(sum(lengths), dtype=torch.uint8, device="cpu", pin_memory=True)
     return staging, staging.split(lengths)

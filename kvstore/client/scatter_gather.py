@@ -7,7 +7,7 @@ import numpy as np
 
 from kvstore.base.arrays import KEY, Flags, Numbers
 from kvstore.client import calls
-from kvstore.client.buffers import Buffers, HostBuffers
+from kvstore.client.buffers import Buffers, HostBuffers, StreamedBuffers
 from kvstore.client.calls import PutOrigin
 from kvstore.client.cluster_view import ClusterView, LiveShards
 from kvstore.client.shard_client import ShardClient
@@ -237,7 +237,7 @@ def _worth_two_streams(shard: ShardClient, buffers: Buffers) -> bool:
     """One TCP stream is limited by the core that sends it, so a large read uses two."""
     return (
         shard.transport == "tcp"
-        and isinstance(buffers, HostBuffers)
+        and isinstance(buffers, HostBuffers | StreamedBuffers)
         and len(buffers.sizes) > 1
         and int(buffers.sizes.sum()) >= _TWO_STREAMS_FROM_BYTES
     )

@@ -1,65 +1,62 @@
 """Copies to and from an engine's memory that run beside the engine's own work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-# Moves blocks between the engine's memory and a buffer on the engine's device. The buffer is
-# bytes, with one row for each block. The number is the index of the buffer's first block.
-Rearrange = Callable[[int, torch.Tensor], None]
+from kvstore.transport.owned import OwnedMemory
 
 # On a CPU a buffer should stay in the cache. On a GPU kernel launches cost most.
-_BUFFER_BYTES = {"cpu": 16 << 20, "cuda": 64 << 20}
+_BUFFER_BYTES = {"cpu": 16 << 20, "cuda": 32 << 20}
+
+
+def buffer_bytes(device: torch.device, least_bytes: int) -> int:
+    return max(_BUFFER_BYTES[device.type if device.type == "cuda" else "cpu"], least_bytes)
+
+
+def new_host_buffer(device: torch.device, size_bytes: int) -> OwnedMemory:
+    pinned = device.type == "cuda"
+    buffer = torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    return OwnedMemory(buffer, buffer.data_ptr())
+
+
+def new_device_buffer(device: torch.device, size_bytes: int) -> OwnedMemory:
+    buffer = torch.empty(size_bytes, dtype=torch.uint8, device=device)
+    if device.type == "cuda":
+        # The allocator may hand out memory that queued kernels use, and a NIC waits for none.
+        torch.cuda.current_stream(device).synchronize()
+    return OwnedMemory(buffer, buffer.data_ptr(), buffer.device.index)
+
+
+def mark_engine_work(device: torch.device) -> torch.cuda.Event | None:
+    """Marks the end of the work that the engine has queued. Call it on the engine's thread."""
+    if device.type != "cuda":
+        return None
+    event = torch.cuda.Event(blocking=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
 
 
 class CopyStream:
-    """One stage of a transfer, used by one thread of a `Loader` or a `Saver`.
+    """A CUDA stream for the copies of a load or a save, which one thread uses at a time.
 
-    On CUDA it has a stream of its own and pinned buffers. On a CPU the engine's pages are copied
-    straight to or from the buffer that the client uses.
+    On a CPU there is no stream, and copies simply run on the calling thread.
     """
 
-    def __init__(self, device: torch.device, largest_block_bytes: int) -> None:
-        on_gpu = device.type == "cuda"
-        self.buffer_bytes = max(_BUFFER_BYTES["cuda" if on_gpu else "cpu"], largest_block_bytes)
-        self._stream = torch.cuda.Stream(device) if on_gpu else None
-        self._device = device
-
-    def new_device_buffer(self) -> torch.Tensor:
-        return torch.zeros(self.buffer_bytes, dtype=torch.uint8, device=self._device)
-
-    def new_host_buffer(self) -> torch.Tensor:
-        pinned = self._stream is not None
-        return torch.empty(self.buffer_bytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-
-    def mark(self) -> torch.cuda.Event | None:
-        """Marks the end of the work that the engine has queued. Call it on the engine's thread."""
-        if self._stream is None:
-            return None
-        event = torch.cuda.Event(blocking=True)
-        event.record(torch.cuda.current_stream(self._stream.device))
-        return event
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @contextmanager
-    def after(self, mark: torch.cuda.Event | None) -> Iterator[None]:
-        """Copies inside this context start after `mark`, and have all ended when it is left."""
-        if self._stream is None or mark is None:
+    def current(self) -> Iterator[None]:
+        """Copies inside this context run on the stream, and have all ended when it is left."""
+        if self._stream is None:
             with torch.inference_mode():
                 yield
             return
         torch.cuda.set_device(self._stream.device)
-        mark.synchronize()
         try:
             with torch.inference_mode(), torch.cuda.stream(self._stream):
                 yield
         finally:
             self._stream.synchronize()
-
-    def from_engine(self, blocks: torch.Tensor, first: int, gather: Rearrange) -> None:
-        """Fills `blocks`, which are in a host buffer, from the engine's memory."""
-        if self._stream is None:
-            gather(first, blocks)
-        else:
-            gather(first, on_device := torch.empty_like(blocks, device=self._device))
-            blocks.copy_(on_device)

@@ -1,16 +1,20 @@
 """What an engine hands to a `Loader` or a `Saver`, and what it gets back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from kvstore.base.limits import MAX_KEYS_PER_CALL
-from kvstore.engine.copy_stream import Rearrange
+from kvstore.base.arrays import Extents, Numbers
 from kvstore.engine.fp8 import Fp8
 
 Shortfall = Literal["busy", "error", "evicted", "full", "slow", "staging_full", "unavailable"]
+# Moves pieces between the engine's memory and a window on the engine's device. It is given their
+# ascending positions among a run's keys, and the window as bytes, with one row for each piece.
+Rearrange = Callable[[Numbers, torch.Tensor], None]
+# Scatters the pieces at some positions into host memory, straight from extents of a mapped arena.
+ScatterExtents = Callable[[Numbers, memoryview, Extents], None]
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,12 @@ class BlockFormat:
     fp8: Fp8 | None = None
 
     @property
-    def stored_bytes(self) -> int:
-        return self.fp8.block_bytes if self.fp8 else self.engine_bytes
+    def piece_bytes(self) -> int:
+        return self.fp8.packed_bytes if self.fp8 else self.engine_bytes // self.parts
 
-    def blocks_per_batch(self, buffer_bytes: int) -> int:
-        return min(buffer_bytes // self.stored_bytes, MAX_KEYS_PER_CALL // self.parts)
+    @property
+    def stored_bytes(self) -> int:
+        return self.piece_bytes * self.parts
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Run:
 
     `rearrange` scatters into the engine's memory in a load, and gathers from it in a save.
     `parent` and `checkpoint` matter to a save only, and mean what they do in `Client.put`.
+    `scatter_extents` is optional, and spares a load on a CPU the copy into a window.
     """
 
     format: BlockFormat
@@ -42,31 +48,26 @@ class Run:
     rearrange: Rearrange
     parent: bytes | None = None
     checkpoint: bool = False
+    scatter_extents: ScatterExtents | None = None
 
     @property
     def blocks(self) -> int:
         return len(self.keys) // self.format.parts
 
-    @property
-    def stored_bytes(self) -> int:
-        return self.blocks * self.format.stored_bytes
+    def rows(self, buffer: torch.Tensor, pieces: int) -> torch.Tensor:
+        """The start of `buffer`, with one row for each of so many stored pieces."""
+        return buffer[: pieces * self.format.piece_bytes].view(pieces, -1)
 
-    def batch(self, buffer: torch.Tensor, blocks: int) -> torch.Tensor:
-        """The start of `buffer`, with one row for each of so many blocks."""
-        return buffer[: blocks * self.format.stored_bytes].view(blocks, -1)
-
-    def pieces(self, first: int, batch: torch.Tensor) -> tuple[Sequence[bytes], torch.Tensor]:
-        """The keys and buffers, as the client takes them, of a batch that starts at `first`."""
-        start, count = first * self.format.parts, len(batch) * self.format.parts
-        return self.keys[start : start + count], batch.view(count, -1)
-
-    def scatter(self, first: int, batch: torch.Tensor) -> None:
+    def scatter(self, positions: Numbers, rows: torch.Tensor) -> None:
         fp8 = self.format.fp8
-        (fp8.unpacking(self.rearrange) if fp8 else self.rearrange)(first, batch)
+        self.rearrange(positions, fp8.unpack(rows) if fp8 else rows)
 
-    def gather(self, first: int, batch: torch.Tensor) -> None:
-        fp8 = self.format.fp8
-        (fp8.packing(self.rearrange) if fp8 else self.rearrange)(first, batch)
+    def gather(self, positions: Numbers, rows: torch.Tensor) -> None:
+        if fp8 := self.format.fp8:
+            self.rearrange(positions, whole := rows.new_empty((len(rows), fp8.whole_bytes)))
+            fp8.pack(whole, rows)
+        else:
+            self.rearrange(positions, rows)
 
 
 @dataclass(frozen=True)

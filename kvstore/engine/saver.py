@@ -6,11 +6,15 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
+from kvstore.base.limits import MAX_KEYS_PER_CALL
 from kvstore.client import Client
-from kvstore.engine.copy_stream import CopyStream
+from kvstore.client.buffers import HostBuffers
+from kvstore.engine.copy_stream import CopyStream, buffer_bytes, mark_engine_work, new_host_buffer
 from kvstore.engine.runs import Run, Shortfall, TransferResult
+from kvstore.transport.owned import OwnedMemory
 
 STAGING_BYTES = 512 << 20
 MAX_SAVES = 4096
@@ -47,9 +51,11 @@ class Saver:
         self._client = client
         self._model = model
         self._reported = reported
-        self._stream = CopyStream(device, largest_block_bytes)
-        self._spare_buffers: list[torch.Tensor] = []
-        self._staging = threading.Semaphore(max(STAGING_BYTES // self._stream.buffer_bytes, 1))
+        self._device = device
+        self._stream = CopyStream(device)
+        self._buffer_bytes = buffer_bytes(device, largest_block_bytes)
+        self._spare_buffers: list[OwnedMemory] = []
+        self._staging = threading.Semaphore(max(STAGING_BYTES // self._buffer_bytes, 1))
         self._room = threading.Semaphore(MAX_SAVES)
         self._closed = False
         self._stager = ThreadPoolExecutor(1, "kvstore-stage")
@@ -62,8 +68,8 @@ class Saver:
         """
         saving = Saving()
         if self._room.acquire(blocking=False):
-            until = time.monotonic() + hold_s
-            self._stager.submit(self._stage, saving, run, until, parent_wait_s, self._stream.mark())
+            until, mark = time.monotonic() + hold_s, mark_engine_work(self._device)
+            self._stager.submit(self._stage, saving, run, until, parent_wait_s, mark)
         else:
             saving.released.set()
             saving.ended.set_result(TransferResult(0, shortfall="busy"))
@@ -84,12 +90,16 @@ class Saver:
         mark: torch.cuda.Event | None,
     ) -> None:
         shortfall: Shortfall | None = None
-        step = run.format.blocks_per_batch(self._stream.buffer_bytes)
+        step = min(
+            self._buffer_bytes // run.format.stored_bytes, MAX_KEYS_PER_CALL // run.format.parts
+        )
         try:
             # A block is never read without its parent, unless a replica is known to hold that.
             if run.parent and not self._reported:
                 self._sender.submit(self._check_parent, saving, run.parent, parent_wait_s)
-            with self._stream.after(mark):
+            if mark:
+                mark.synchronize()
+            with self._stream.current():
                 for first in range(0, run.blocks, step):
                     if saving.refused or self._closed or not self._client.transport:
                         shortfall = "unavailable"
@@ -106,11 +116,17 @@ class Saver:
         saving.released.set()
         self._sender.submit(self._end, saving, shortfall)
 
-    def _fill_buffer(self, run: Run, first: int, count: int) -> torch.Tensor:
+    def _fill_buffer(self, run: Run, first: int, count: int) -> OwnedMemory:
         try:
             spare = self._spare_buffers
-            buffer = spare.pop() if spare else self._stream.new_host_buffer()
-            self._stream.from_engine(run.batch(buffer, count), first, run.gather)
+            buffer = spare.pop() if spare else new_host_buffer(self._device, self._buffer_bytes)
+            positions = np.arange(first * run.format.parts, (first + count) * run.format.parts)
+            rows = run.rows(buffer.array, len(positions))
+            if self._device.type == "cpu":
+                run.gather(positions, rows)
+            else:
+                run.gather(positions, on_device := torch.empty_like(rows, device=self._device))
+                rows.copy_(on_device)
         except Exception:
             self._staging.release()
             raise
@@ -124,16 +140,18 @@ class Saver:
                 return
             time.sleep(_PARENT_POLL_S)
 
-    def _send(self, saving: Saving, run: Run, first: int, count: int, buffer: torch.Tensor) -> None:
+    def _send(self, saving: Saving, run: Run, first: int, count: int, buffer: OwnedMemory) -> None:
         try:
             if self._closed:
                 saving.refused = saving.refused or "unavailable"
             if saving.refused:
                 return
-            keys, pieces = run.pieces(first, run.batch(buffer, count))
+            keys = run.keys[first * run.format.parts : (first + count) * run.format.parts]
+            # A write that outlasts its put is never committed, so the buffer is free afterwards.
+            payload = run.rows(buffer.array, len(keys)).view(-1).numpy().data
             stored = self._client.put(
                 keys,
-                pieces,
+                HostBuffers([payload], np.full(len(keys), run.format.piece_bytes), buffer),
                 run.keys[first * run.format.parts - 1] if first else run.parent,
                 model=self._model,
                 reported=self._reported and not run.checkpoint,

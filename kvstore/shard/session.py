@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from functools import partial
 
 import numpy as np
 
@@ -86,12 +87,11 @@ class Session:
                 self._timers[operation].observe(time.perf_counter() - started)
 
     def close(self) -> None:
-        """Aborts a put that was not committed, once the client can no longer write to its
-        memory.
-        """
-        if self._reservation:
-            self._end.cut_off(self._channel)
-            self._memory.abort(self._reservation)
+        """Aborts a put that was not committed. Its memory is freed once the client cannot write."""
+        if reservation := self._reservation:
+            self._memory.abort(reservation)
+            free = partial(self._memory.free_aborted, reservation)
+            self._end.cut_off(self._channel, reservation.payload_bytes, free)
 
     def _greet(self) -> None:
         request = self._channel.receive(pb.Request, MAX_GREETING_BYTES)

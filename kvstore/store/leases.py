@@ -41,6 +41,7 @@ class Lease:
     slots: list[int]
     ends_at: float
     purpose: LeasePurpose = LeasePurpose.CLIENT
+    size_bytes: int = 0
 
 
 @dataclass(eq=False, slots=True)

@@ -29,7 +29,7 @@ class MemoryTier:
     in between:
 
     - A reader calls `lease`, and then `release`.
-    - A writer calls `reserve`, and then `commit` or `abort`.
+    - A writer calls `reserve`, and then either `commit`, or `abort` and `free_aborted`.
     - The prefetcher calls `begin_promotion`, and then `finish_promotion`.
     - A copy to a lower tier or another shard calls `lease_for_copy`, and then `end_lease`.
 
@@ -59,6 +59,7 @@ class MemoryTier:
         self._allocator = ArenaAllocator(capacity_bytes)
         self._leases: set[Lease] = set()
         self._reservations: set[Reservation] = set()
+        self._aborted: set[Reservation] = set()  # those of the above that await `free_aborted`
         self._payload_bytes = 0
         self._reserved_bytes = 0
         self._counts: Counter[str] = Counter()  # by field of PoolStatus
@@ -138,7 +139,10 @@ class MemoryTier:
             # Evict nothing for blocks that would not fit even then.
             room_bytes = self._allocator.capacity_bytes - self._reserved_bytes
             in_memory = np.where(found, self._allocator.size_by_slot[found], sizes * absent)
-            positions = missing[in_memory.cumsum()[missing] <= room_bytes]
+            needed_bytes = in_memory.cumsum()[missing]
+            if len(missing) and len(self._leases) > 1:
+                room_bytes -= self._leased_bytes(lease, revocable, room_bytes - needed_bytes[-1])
+            positions = missing[needed_bytes <= room_bytes]
             slots = self._allocate(np.frombuffer(keys, KEY)[positions], sizes[positions], revocable)
             self._counts["duplicate_blocks"] += len(found) - len(missing)
             return self._start_reservation(keys, parent, lease, missing, slots)
@@ -184,11 +188,18 @@ class MemoryTier:
             return leading(chain)
 
     def abort(self, reservation: Reservation) -> None:
-        """Frees a reservation. The caller must make sure that nothing can still write to it."""
+        """Gives a reservation up. Its memory stays out of use until `free_aborted`."""
         with self._lock:
+            self._end_lease(reservation.lease)
+            self._aborted.add(reservation)
+            self._counts["aborted_reservations"] += 1
+
+    def free_aborted(self, reservation: Reservation) -> None:
+        """The caller must make sure that nothing can still write to the reservation's memory."""
+        with self._lock:
+            self._aborted.remove(reservation)
             self._end_reservation(reservation)
             self._free(reservation.slots)
-            self._counts["aborted_reservations"] += 1
 
     def count(self, **amounts: int) -> None:
         """Adds to the counters of `PoolStatus` that only the caller can know, by field name."""
@@ -297,9 +308,7 @@ class MemoryTier:
             self._end_lease(lease)
 
     def detach(self, keys: bytes) -> None:
-        """Notes that a lower tier has these blocks, so they may be evicted before their
-        children.
-        """
+        """Notes that a lower tier has these blocks, so they may go before their children."""
         with self._lock:
             slots = self._index.find(keys)
             self._policy.detach(slots[slots != 0].tolist())
@@ -315,7 +324,7 @@ class MemoryTier:
                 reserved_bytes=self._reserved_bytes,
                 blocks=self._index.published,
                 leases=sum(not lease.purpose for lease in self._leases),
-                reservations=len(self._reservations),
+                reservations=len(self._reservations) - len(self._aborted),
                 **self._counts,
             )
 
@@ -338,6 +347,15 @@ class MemoryTier:
                 assert offset == end, "blocks and holes must tile the arena"
                 end += length
             assert end == allocator.capacity_bytes
+
+    def _leased_bytes(self, own: Lease, revocable: LeasePurpose, harmless_bytes: int) -> int:
+        """Returns how many bytes others' leases keep, or 0 if that is surely harmless."""
+        sizes = self._allocator.size_by_slot
+        firm = [each for each in self._leases if each is not own and not each.purpose & revocable]
+        if sum(each.size_bytes for each in firm) <= harmless_bytes:
+            return 0
+        slots = set().union(*(each.slots for each in firm)).difference(own.slots)
+        return int(sizes[list(slots)].sum())
 
     def _has_room(self) -> bool:
         return has_room(self.free_bytes, self.capacity_bytes)
@@ -404,7 +422,8 @@ class MemoryTier:
     def _start_lease(
         self, slots: Numbers, lease_s: float, purpose: LeasePurpose = LeasePurpose.CLIENT
     ) -> Lease:
-        lease = Lease(slots.tolist(), self._clock() + min(lease_s, MAX_LEASE_S), purpose)
+        ends_at = self._clock() + min(lease_s, MAX_LEASE_S)
+        lease = Lease(slots.tolist(), ends_at, purpose, self._allocator.size_by_slot[slots].sum())
         self._policy.pin(lease.slots)
         self._leases.add(lease)
         return lease

@@ -1,7 +1,7 @@
 """What each end of a transport does. Frames, leases and reservations are the same for all."""
 
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from kvstore.base.arrays import Extents
@@ -10,7 +10,8 @@ from kvstore.wire.deadline import Deadline
 
 # The caller's bytes in order, as memoryviews, or as flat tensors of bytes on a device that the end
 # `reaches`. An end finishes one batch before it asks for the next, so that the caller can stage
-# device memory a window at a time.
+# device memory a window at a time. Over `shm`, tensors' copies are by then only queued on the
+# current stream.
 Batches = Iterable[list[Any]]
 
 
@@ -18,7 +19,7 @@ class ClientEnd(Protocol):
     """The client's end of a transport to one shard, which moves the payload of its calls.
 
     All of a client's threads use the same end at once. When a method returns or raises, the end no
-    longer touches the caller's buffers.
+    longer touches the caller's buffers, except those in an `OwnedMemory` that has `transfers`.
     """
 
     name: str
@@ -65,8 +66,11 @@ class ShardEnd(Protocol):
 
     def serve_write(self, channel: Channel, arena: Arena, extents: Extents) -> None: ...
 
-    def cut_off(self, channel: Channel) -> None:
-        """Ends a write that was not committed. Returns once no more of its bytes can arrive."""
+    def cut_off(self, channel: Channel, size_bytes: int, free: Callable[[], None]) -> None:
+        """Ends a write that was not committed, and calls `free` once no more bytes can arrive.
+
+        That may be long after this has returned.
+        """
 
 
 class Port(ShardEnd, Protocol):
@@ -75,6 +79,4 @@ class Port(ShardEnd, Protocol):
     listener: socket.socket
 
     def secure(self, connection: socket.socket) -> socket.socket:
-        """Wraps an accepted connection in TLS if the port uses it, without waiting for the
-        client.
-        """
+        """Wraps an accepted connection in TLS if the port uses it. It waits for no client."""

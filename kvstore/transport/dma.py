@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import torch
 
+from kvstore.transport.mapping import ArenaMapping
 from kvstore.transport.windows import ExtentCursor
 from kvstore.wire.packed import ProtocolError
 
@@ -19,59 +20,71 @@ _log = logging.getLogger("kvstore.client")
 class PinnedArena:
     """A mapped arena that `ShmClientEnd` lets a GPU copy to and from directly.
 
-    Each stretch of it is pinned once, when a GPU first needs it. The lock guards the set of pinned
-    stretches.
+    A background thread pins it from start to end, so no load waits for that. A copy from a stretch
+    that is not pinned yet is right too, only slower.
     """
 
-    def __init__(self, view: memoryview) -> None:
+    def __init__(self, mapping: ArenaMapping, device: torch.device) -> None:
         with torch.inference_mode(False):
-            self.memory = torch.frombuffer(view, dtype=torch.uint8)
-        self._lock = threading.Lock()
-        self._pinned: set[int] = set()  # addresses
-        self._refused = False
-        weakref.finalize(self, _unpin, self._pinned, view).atexit = False
+            self.memory = torch.frombuffer(mapping.view, dtype=torch.uint8)
+        self._addresses: list[int] = []
+        weakref.finalize(self, _unpin, self._addresses, mapping.view).atexit = False
+        self.pinning = threading.Thread(
+            target=self._pin_all, args=(mapping, device), name="kvstore-pin", daemon=True
+        )
+        self.pinning.start()
 
-    def pin(self, offset: int, device: torch.device) -> None:
-        stretch = self.memory[offset - offset % PIN_BYTES :][:PIN_BYTES]
-        with self._lock, torch.cuda.device(device):
-            if self._refused or (address := stretch.data_ptr()) in self._pinned:
+    def _pin_all(self, mapping: ArenaMapping, device: torch.device) -> None:
+        for start in range(0, len(self.memory), PIN_BYTES):
+            stretch = self.memory[start : start + PIN_BYTES]
+            if not (mapping.await_faulted(start + len(stretch)) and _pin(stretch, device)):
                 return
-            runtime = torch.cuda.cudart()
-            if not (error := int(runtime.cudaHostRegister(address, len(stretch), _PORTABLE))):
-                self._pinned.add(address)
-                return
-            self._refused = True
+            self._addresses.append(stretch.data_ptr())
+
+
+class TensorCopies:
+    """Queues copies between tensors and `memory` at a cursor's extents, on the current stream.
+
+    The user must call `close`, after which no copy is under way.
+    """
+
+    def __init__(self, memory: torch.Tensor, cursor: ExtentCursor, to_memory: bool) -> None:
+        self._memory = memory
+        self._cursor = cursor
+        self._to_memory = to_memory
+        self._streams: set[torch.cuda.Stream] = set()
+
+    def queue(self, parts: list[torch.Tensor]) -> None:
+        if parts and parts[0].is_cuda:
+            self._streams.add(torch.cuda.current_stream(parts[0].device))
+        for part in parts:
+            for offset, length in self._cursor.take(len(part)).tolist():
+                if offset + length > len(self._memory):
+                    raise ProtocolError("extents lie outside the arena")
+                while step := min(length, PIN_BYTES - offset % PIN_BYTES):
+                    pair = self._memory[offset : offset + step], part[:step]
+                    target, source = pair if self._to_memory else pair[::-1]
+                    target.copy_(source, non_blocking=True)
+                    part, offset, length = part[step:], offset + step, length - step
+
+    def close(self) -> None:
+        for stream in self._streams:
+            stream.synchronize()
+
+
+def _pin(stretch: torch.Tensor, device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        runtime = torch.cuda.cudart()
+        if error := int(runtime.cudaHostRegister(stretch.data_ptr(), len(stretch), _PORTABLE)):
             _log.warning("kvstore cannot pin the arena (CUDA error %d), so it loads slower", error)
             # CUDA reports the error again at the next launch, which must not be the engine's.
             with suppress(RuntimeError):
                 torch.ones(1, device=device)
+    return not error
 
 
-def copy_tensors(
-    memory: torch.Tensor,
-    cursor: ExtentCursor,
-    parts: list[torch.Tensor],
-    to_memory: bool,
-    arena: PinnedArena | None = None,
-) -> None:
-    """Copies on the current stream. Once this returns or raises, no copy is under way."""
-    try:
-        for part in parts:
-            for offset, length in cursor.take(len(part)).tolist():
-                if offset + length > len(memory):
-                    raise ProtocolError("extents lie outside the arena")
-                while step := min(length, PIN_BYTES - offset % PIN_BYTES):
-                    if arena and part.is_cuda:
-                        arena.pin(offset, part.device)
-                    pair = memory[offset : offset + step], part[:step]
-                    target, source = pair if to_memory else pair[::-1]
-                    target.copy_(source, non_blocking=True)
-                    part, offset, length = part[step:], offset + step, length - step
-    finally:
-        if parts and parts[0].is_cuda:
-            torch.cuda.current_stream(parts[0].device).synchronize()
-
-
-def _unpin(addresses: set[int], still_mapped: memoryview) -> None:
+def _unpin(addresses: list[int], still_mapped: memoryview) -> None:
     for address in addresses:
         torch.cuda.cudart().cudaHostUnregister(address)

@@ -4,7 +4,10 @@ import os
 import secrets
 import socket
 import threading
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from kvstore.base.arrays import Extents
@@ -23,6 +26,20 @@ if TYPE_CHECKING:
 
 # The engine needs the other cores.
 COPY_THREADS = min(len(os.sched_getaffinity(0)), 4)
+
+
+@dataclass(frozen=True)
+class ArenaReader:
+    """Stands in a batch of its own for the next `size_bytes`, and copies them by itself.
+
+    `read` is given the arena and the extents of those bytes, and must keep no view of them.
+    """
+
+    size_bytes: int
+    read: Callable[[memoryview, Extents], None]
+
+    def __len__(self) -> int:
+        return self.size_bytes
 
 
 class ShmClientEnd:
@@ -81,12 +98,22 @@ class ShmClientEnd:
     def _copy(self, channel: Channel, extents: Extents, batches: Batches, to_arena: bool) -> None:
         if (mapping := self._mapping) is None:
             raise ConnectionError("the shard's arena is no longer mapped")
+        mapping.start_faulting()
+        if not (first := next(rest := iter(batches), None)):
+            return
+        batches = chain([first], rest)
+        if not isinstance(first[0], memoryview | ArenaReader):
+            self._copy_tensors(mapping, first[0].device, channel, extents, batches, to_arena)
+            return
         done_bytes = 0
         for buffers in batches:
             left_s = channel.deadline.left_s()
-            if buffers and not isinstance(buffers[0], memoryview):
-                done_bytes += self._copy_tensors(mapping, extents, done_bytes, buffers, to_arena)
-                channel.deadline.left_s()
+            if buffers and isinstance(reader := buffers[0], ArenaReader):
+                places = ExtentCursor(extents, done_bytes).take(reader.size_bytes)
+                if (places[:, 0] > len(mapping.view) - places[:, 1]).any():
+                    raise ProtocolError("extents lie outside the arena")
+                reader.read(mapping.view, places)
+                done_bytes += reader.size_bytes
                 continue
             try:
                 done_bytes += _copy.copy(
@@ -98,17 +125,22 @@ class ShmClientEnd:
     def _copy_tensors(
         self,
         mapping: ArenaMapping,
+        device: Any,
+        channel: Channel,
         extents: Extents,
-        skip_bytes: int,
-        parts: list[Any],
+        batches: Batches,
         to_arena: bool,
-    ) -> int:
-        from kvstore.transport.dma import PinnedArena, copy_tensors
+    ) -> None:
+        """Waits for the device only at the end, so that the next window's launches cost no time."""
+        from kvstore.transport.dma import PinnedArena, TensorCopies
 
         with self._lock:
-            arena = self._pinned = self._pinned or PinnedArena(mapping.view)
-        copy_tensors(arena.memory, ExtentCursor(extents, skip_bytes), parts, to_arena, arena)
-        return sum(map(len, parts))
+            arena = self._pinned = self._pinned or PinnedArena(mapping, device)
+        with closing(TensorCopies(arena.memory, ExtentCursor(extents), to_arena)) as copies:
+            for parts in batches:
+                channel.deadline.left_s()
+                copies.queue(parts)
+        channel.deadline.left_s()
 
 
 class ShmShardEnd:
@@ -138,8 +170,9 @@ class ShmShardEnd:
     def serve_write(self, channel: Channel, arena: Arena, extents: Extents) -> None:
         pass
 
-    def cut_off(self, channel: Channel) -> None:
+    def cut_off(self, channel: Channel, size_bytes: int, free: Callable[[], None]) -> None:
         """A refused client still has the arena mapped, and may write until it hangs up."""
         with suppress(OSError):
             channel.socket.shutdown(socket.SHUT_WR)
             channel.await_hang_up()
+        free()

@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+from collections.abc import Callable
 from typing import Any
 
 from kvstore.base.arrays import Extents
@@ -72,8 +73,8 @@ class TcpShardEnd:
     def serve_write(self, channel: Channel, arena: Arena, extents: Extents) -> None:
         channel.receive_payload(_views(arena, extents))
 
-    def cut_off(self, channel: Channel) -> None:
-        pass
+    def cut_off(self, channel: Channel, size_bytes: int, free: Callable[[], None]) -> None:
+        free()
 
 
 def _views(arena: Arena, extents: Extents) -> list[memoryview]:

@@ -13,11 +13,12 @@ class Deadline:
     """The time limits of one exchange, which a call passes down to every wait.
 
     `ends_at` is the monotonic time by which the whole exchange must end. `silence_s` bounds each
-    single wait for the other side.
+    single wait for the other side. `credit_s` is time that the exchange can still `earn`.
     """
 
     ends_at: float
     silence_s: float
+    credit_s: float = 0.0
 
     @classmethod
     def allowing(cls, silence_s: float, payload_bytes: int = 0) -> Self:
@@ -30,6 +31,11 @@ class Deadline:
         if left_s <= 0:
             raise TimeoutError("the deadline passed")
         return left_s
+
+    def earn(self, seconds: float) -> None:
+        """Moves the end later, for payload that has arrived. A race can only lose some of that."""
+        self.ends_at += seconds
+        self.credit_s = max(self.credit_s - seconds, 0.0)
 
     def has_passed(self) -> bool:
         return time.monotonic() >= self.ends_at

@@ -9,12 +9,11 @@ from support import DEVICES
 
 def pack(values, parts=1):
     whole = values.view(torch.uint8)
-    codec = Fp8(values.dtype, whole.shape[1], parts)
-    stored = whole.new_empty((len(whole), codec.block_bytes))
-    codec.packing(lambda first, window: window.copy_(whole))(0, stored)
-    back = torch.empty_like(whole)
-    codec.unpacking(lambda first, window: back.copy_(window))(0, stored)
-    return stored, back.view(values.dtype)
+    pieces = whole.view(len(whole) * parts, -1)
+    codec = Fp8(values.dtype, pieces.shape[1])
+    codec.pack(pieces, stored := whole.new_empty((len(pieces), codec.packed_bytes)))
+    back = codec.unpack(stored).view(values.dtype).view(values.shape)
+    return stored.view(len(whole), -1), back
 
 
 @pytest.mark.parametrize("device", DEVICES)

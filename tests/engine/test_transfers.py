@@ -1,20 +1,27 @@
 """Background loads and saves of paged KV, through a real shard."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
 import kvstore
-from kvstore.client import Client
+from kvstore.client import Client, calls
+from kvstore.client.buffers import StreamedBuffers
+from kvstore.engine.load_windows import LoadWindows
 from kvstore.engine.loader import Loader
-from kvstore.engine.paged import PagedKV
+from kvstore.engine.paged import PagedKV, _IndexCopier
 from kvstore.engine.runs import BlockFormat, Run, TransferResult
 from kvstore.engine.saver import Saver
+from kvstore.transport.ucx.client_end import UcxClientEnd
+from kvstore.wire.deadline import Deadline
 from kvstore_loadtest.slow_link import SlowLink
-from support import DEVICES, KIB, chain, held, noise, status, wait_until
+from support import DEVICES, KIB, MIB, chain, command, held, noise, status, wait_until
 
 LAYERS, BLOCKS, PARTS, PAGE_BYTES = 3, 40, 2, 4 * KIB
 BLOCK_BYTES = LAYERS * PARTS * PAGE_BYTES
@@ -32,25 +39,26 @@ class Replica:
         self.saver = Saver(client, self.paged.device, BLOCK_BYTES)
 
     def save(self, parent=None, hold_s=30):
-        def gather(first, blocks):
-            self.paged.gather(range(first, first + len(blocks)), blocks)
-
+        gather = partial(self.paged.gather, self.paged.table(range(BLOCKS)))
         return self.saver.save(Run(FORMAT, KEYS, gather, parent), hold_s)
 
-    def load(self, allowance_s=None):
-        def scatter(first, blocks):
-            self.paged.scatter(range(first, first + len(blocks)), blocks)
-
-        return self.loader.load([Run(FORMAT, KEYS, scatter)], allowance_s)
+    def load(self, allowance_s=None, blocks=BLOCKS):
+        scatter = partial(self.paged.scatter, self.paged.table(range(BLOCKS)))
+        return self.loader.load([Run(FORMAT, KEYS[: blocks * PARTS], scatter)], allowance_s)
 
     def close(self):
         self.loader.close()
         self.saver.close()
 
 
-@pytest.fixture(params=DEVICES)
-def device(request):
-    return request.param
+@pytest.fixture(params=[*DEVICES, "the GPU's way on a CPU"])
+def device(request, monkeypatch):
+    if request.param in ("cpu", "cuda"):
+        return request.param
+    monkeypatch.setattr("kvstore.engine.paged._HostCopier", _IndexCopier)
+    monkeypatch.setattr(LoadWindows, "_is_staged", True)
+    monkeypatch.setattr(UcxClientEnd, "reaches", lambda end, device: False)
+    return "cpu"
 
 
 @pytest.fixture
@@ -79,6 +87,21 @@ def test_what_one_saves_another_loads(replica, transport):
     assert torch.equal(a.memory, b.memory)
 
 
+def test_loads_are_exact_while_a_model_computes(replica, transport):
+    a, b = replica(transport=transport), replica(transport=transport)
+    weights = torch.eye(512, device=a.memory.device).roll(1, 0)
+    hidden = inputs = torch.randint(16, weights.shape, device=weights.device).float()
+    layers = 0
+    for start in (lambda: a.save().ended, b.load, b.load):
+        b.memory.zero_()
+        job = start()
+        while not job.done():
+            hidden, layers = weights @ hidden, layers + 1
+        assert job.result().blocks == BLOCKS
+    assert torch.equal(a.memory, b.memory)
+    assert torch.equal(hidden, inputs.roll(layers, 0))
+
+
 def test_a_save_lets_go_of_the_pages_before_the_tier_has_them(replica):
     a, b = replica(), replica()
     saved = a.memory.clone()
@@ -90,26 +113,54 @@ def test_a_save_lets_go_of_the_pages_before_the_tier_has_them(replica):
     assert torch.equal(b.memory, saved)
 
 
-def test_the_next_batch_arrives_while_one_is_scattered(replica, shard):
-    a, b = replica(), replica()
-    a.save().ended.result()
-    with held(PagedKV, "scatter") as reached:
-        load = b.load()
-        wait_until(reached)
-        # A batch is two blocks here. A third would overwrite the first.
-        wait_until(lambda: status(shard).pool.read_bytes == 4 * BLOCK_BYTES)
-    assert load.result().blocks == BLOCKS
+def test_a_load_is_one_exchange_with_each_shard(replica, start_cluster):
+    cluster = start_cluster()
+    cluster.settle(*(shards := [cluster.add(16 * MIB) for _ in range(3)]))
+    a, b = replica(shards[0].address), replica(shards[0].address)
+    assert a.save().ended.result().blocks == BLOCKS
+    with patch.object(calls, "read", wraps=calls.read) as read:
+        assert b.load().result().blocks == BLOCKS
+    assert read.call_count == len(shards)
     assert torch.equal(a.memory, b.memory)
 
 
-def test_a_block_that_lacks_a_part_is_left_untouched(replica, connect, shard):
+def test_over_a_network_a_load_is_one_get_once_the_link_has_proved_fast(replica):
+    replica().save().ended.result()
+    b = replica(transport="tcp")
+    with patch.object(Client, "get", autospec=True, side_effect=Client.get) as get:
+        counts = [(b.load(3600).result().blocks, get.call_count) for _ in "ab"]
+    # The first load begins with a short get, which measures the link.
+    assert counts == [(BLOCKS, 2), (BLOCKS, 3)]
+
+
+def test_a_short_load_does_not_wait_behind_long_ones(replica, monkeypatch):
+    monkeypatch.setattr("kvstore.engine.loader._CLASS_LIMITS_BYTES", (BLOCK_BYTES, 1 << 62))
+    a, b = replica(), replica()
+    a.save().ended.result()
+    scatter, go = b.paged.scatter, threading.Event()
+    with patch.object(b.paged, "scatter", lambda *arguments: go.wait(30) and scatter(*arguments)):
+        long_loads = [b.load() for _ in range(4)]
+    assert b.load(blocks=1).result(30).blocks == 1
+    assert not any(load.done() for load in long_loads)
+    go.set()
+    assert [load.result().blocks for load in long_loads] == [BLOCKS] * 4
+
+
+def test_a_load_whose_lease_is_lost_counts_nothing(replica, shard):
+    a, b = replica(), replica()
+    a.save().ended.result()
+    with held(PagedKV, "scatter", after_calls=2) as reached:
+        load = b.load()
+        wait_until(reached)
+        assert command("purge", shard.address, "--all").returncode == 0
+    assert load.result().blocks == 0
+
+
+def test_a_block_that_lacks_a_part_does_not_count(replica, connect, shard):
     stored = noise("cpu", 5 * PARTS - 1, BLOCK_BYTES // PARTS)
     assert connect(shard.address).put(KEYS[: len(stored)], stored) == len(stored)
-    b = replica()
-    before = b.memory.clone()
-    result = b.load().result()
+    result = replica().load().result()
     assert (result.blocks, result.shortfall) == (4, "evicted")
-    assert torch.equal(b.memory[:, 4:], before[:, 4:])
 
 
 def test_blocks_whose_parent_is_gone_are_not_stored(replica, shard):
@@ -124,6 +175,32 @@ def test_a_load_that_falls_behind_recompute_is_given_up(replica, shard):
         link.bytes_per_s = 1000
         result = b.load(allowance_s=0.04).result()
     assert (result.blocks, result.shortfall) == (0, "slow")
+
+
+def test_a_single_get_is_given_up_as_soon_as_its_link_falls_behind(replica, shard):
+    replica().save().ended.result()
+    with SlowLink(shard.address) as link:
+        b = replica(link.address, "tcp")
+        assert b.load(3600).result().blocks == BLOCKS
+        link.bytes_per_s = 1000
+        with patch.object(Loader, "_is_safely_fast", return_value=True):
+            result = b.load(allowance_s=8).result()
+    assert (result.blocks, result.shortfall) == (0, "slow")
+
+
+def test_a_streamed_get_earns_time_as_its_bytes_arrive():
+    def fill(positions, end):
+        for _ in positions:
+            yield [memoryview(bytearray(10))]
+
+    deadline = Deadline(ends_at=100, silence_s=1)
+    buffers = StreamedBuffers(np.full(3, 10), fill, s_per_byte=0.5).pacing(deadline)
+    windows = buffers.through(object()).to_fill(np.arange(3))
+    assert [(deadline.ends_at, deadline.credit_s) for _ in windows] == [
+        (100, 15),
+        (105, 10),
+        (110, 5),
+    ]
 
 
 def test_jobs_past_the_limit_are_refused_at_once(replica, monkeypatch):
@@ -145,11 +222,11 @@ def test_closing_ends_what_is_queued(replica):
     a = replica()
     a.save().ended.result()
     with held(Client, "get") as reached:
-        loads = [a.load() for _ in range(3)]
+        loads = [a.load() for _ in range(4)]
         wait_until(reached)
         with patch.object(ThreadPoolExecutor, "shutdown"):  # which would wait for the held call
             a.close()
-    assert [load.result().blocks for load in loads] == [2, 0, 0]
+    assert [load.result().blocks for load in loads[2:]] == [0, 0]
 
 
 @pytest.mark.gpu

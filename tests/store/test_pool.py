@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kvstore.eviction.hit_density import HitDensityPolicy
+from kvstore.eviction.lru import TailFirstLru
 from kvstore.store.memory_tier import MemoryTier
 from support import KIB, MIB, chain, payload
 
@@ -66,6 +67,8 @@ def test_against_a_model(seed):
         yield
         if rng.random() < 0.15:
             pool.abort(reservation)
+            yield
+            pool.free_aborted(reservation)
         else:
             committed.update(written)
             assert pool.commit(reservation) == lookup(pool, keys)
@@ -210,3 +213,16 @@ def test_of_two_racing_writers_the_first_to_commit_wins():
     assert pool.commit(fast) == pool.commit(slow) == 1
     assert lease(pool, keys, KIB).extents.tolist() == fast.extents.tolist()
     assert pool.status().used_bytes == KIB
+
+
+@pytest.mark.parametrize("policy", [TailFirstLru, HitDensityPolicy])
+def test_nothing_is_evicted_for_a_put_that_leases_leave_no_room_for(policy):
+    memory, keys, small = MemoryTier(8 * KIB, policy()), chain("small", 8), np.array([KIB])
+    for key in keys:
+        memory.commit(memory.reserve(key, small, b"", 60))
+    reads = [memory.lease(keys[0], small, 60) for _ in "ab"]
+    assert memory.commit(memory.reserve(bytes(16), 8 * small, b"", 60)) == 0
+    assert memory.status().blocks == 8
+    # A block with two leases takes its room only once.
+    assert memory.commit(memory.reserve(bytes(16), 7 * small, b"", 60)) == 1
+    assert all(map(memory.release, reads))

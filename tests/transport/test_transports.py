@@ -6,6 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -203,3 +204,17 @@ def test_a_client_works_on_both_sides_of_a_fork(cache):
         return all(put(cache, k, 999) == checked_get(cache, k, 999) == 4 for k in chains)
 
     assert_on_both_sides_of_a_fork(work)
+
+
+def test_a_client_touches_the_arena_only_once_it_moves_payload(start_shard):
+    def shared_bytes():
+        return psutil.Process().memory_info().shared
+
+    shard, before = start_shard(256 * MIB), shared_bytes()
+    wait_until(lambda: psutil.Process(shard.process.pid).memory_info().shared > 256 * MIB)
+    with kvstore.connect(shard.address, "shm") as cache:
+        for _ in range(200):
+            assert cache.lookup(chain("a", 1)) == 0
+        assert shared_bytes() < before + 8 * MIB
+        put(cache, chain("a", 1), KIB)
+        wait_until(lambda: shared_bytes() > before + 200 * MIB)

@@ -12,7 +12,15 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from checking_worker import Worker
-from releases import WITH_STATS, attention, block_hasher, latent, plan_caches, runner_output
+from releases import (
+    WITH_STATS,
+    attention,
+    block_hasher,
+    end_step,
+    latent,
+    plan_caches,
+    runner_output,
+)
 from safetensors.torch import save_file
 from vllm import SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -193,7 +201,7 @@ class Engine:
         output = runner_output(names, sampled)
         outputs = [copy(output) for _ in self.workers]
         for each, worker in zip(outputs, self.workers, strict=True):
-            each.kv_connector_output = worker.hooks.post_forward(step.finished_req_ids)
+            end_step(worker.hooks, step, each)
         self._in_flight.append((step, self._aggregator.aggregate(outputs)))
         if len(self._in_flight) == self._depth:
             self._settle()

@@ -117,6 +117,14 @@ def worker_hooks(config, cache, tensors):
     return ActiveKVConnector(config, tensors)
 
 
+def end_step(hooks, step, output):
+    """From 0.35, what a worker has polled joins a step's output as that leaves the worker."""
+    take_polled = hooks.transfer_results_taker() if BY_MANAGER else None
+    output.kv_connector_output = hooks.post_forward(step.finished_req_ids)
+    if take_polled:
+        take_polled(output)
+
+
 def runner_output(names, sampled):
     places = {} if BY_MANAGER else {"req_id_to_index": {name: i for i, name in enumerate(names)}}
     return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, **places)

@@ -8,6 +8,7 @@ import pytest
 from engine import BLOCK, BLOCK_BYTES, prompt
 
 from kvstore.client import Client
+from kvstore.engine.loader import Loader
 from kvstore.engine.paged import PagedKV
 from kvstore_loadtest.slow_link import SlowLink
 from support import MIB, freeze, held, status, wait_until
@@ -28,12 +29,14 @@ def kill(shard):
     "fault", [kill, lambda shard: freeze(shard.process)], ids=["dies", "freezes"]
 )
 def test_when_the_shard_fails_in_a_load_the_rest_is_computed(
-    start_engine, shard, fault, arrived, tp
+    start_engine, shard, fault, arrived, tp, monkeypatch
 ):
     start_engine().reused(PROMPT)
-    engine = start_engine(tp=tp)
+    # Over a link that is not much faster than recompute, a load is made of several gets.
+    monkeypatch.setattr(Loader, "_is_safely_fast", lambda *arguments: False)
+    engine = start_engine(tp=tp, settings={"transport": "tcp"})
     request = engine.add(PROMPT, max_tokens=3)
-    with held(Client, "get", after_calls=arrived) as reached:
+    with held(Client, "get", after_calls=arrived * 2) as reached:
         engine.run(until=reached)
         if tp > 1:  # the other rank may be between two calls, or in one
             wait_until(lambda: status(shard).pool.leases == 0)
@@ -41,7 +44,7 @@ def test_when_the_shard_fails_in_a_load_the_rest_is_computed(
     engine.run()
     reused = engine.reused_by(request)
     assert reused == engine.counts["hit_tokens"]
-    assert reused == arrived * BLOCK if tp == 1 else reused <= arrived * BLOCK // 2
+    assert reused == arrived * BLOCK if tp == 1 else reused <= arrived * BLOCK
     assert engine.counts["fallbacks:unavailable"] + engine.counts["fallbacks:slow"] == 1
     shard.process.send_signal(signal.SIGCONT)
 
@@ -60,7 +63,7 @@ def test_blocks_evicted_between_lookup_and_load_are_computed_and_stored(start_en
 
 
 @pytest.mark.parametrize(
-    ("kind", "method"), [(Client, "lookup"), (Client, "get"), (PagedKV, "scatter")]
+    ("kind", "method"), [(Client, "lookup"), (Client, "get"), (PagedKV, "scatter_extents")]
 )
 def test_an_exception_in_a_load_is_a_miss(start_engine, kind, method):
     engine = start_engine()
@@ -153,7 +156,7 @@ def test_pages_are_not_reused_or_saved_while_an_aborted_load_may_write_them(star
     engine = start_engine(pages=60)
     engine.reused(PROMPT)
     request = engine.add(PROMPT)
-    with held(PagedKV, "scatter") as reached:
+    with held(PagedKV, "scatter_extents") as reached:
         engine.run(until=reached)
         engine.abort(request)
         other = engine.add(prompt(len(PROMPT), seed=1), max_tokens=20)

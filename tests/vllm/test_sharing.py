@@ -5,9 +5,11 @@ from functools import partial
 import pytest
 import torch
 from engine import BLOCK, BLOCK_BYTES, full, mla, prompt
+from releases import BY_MANAGER
 from vllm.v1.kv_cache_interface import KVQuantMode
 
-from support import status
+from kvstore.client import Client
+from support import held, status, wait_until
 
 PROMPT = prompt(5 * BLOCK + 37)
 fp8 = partial(full, dtype=torch.uint8, kv_quant_mode=KVQuantMode.FP8_PER_TENSOR)
@@ -125,6 +127,22 @@ def test_a_request_looks_again_while_it_is_queued(start_engine, monkeypatch):
     engine.abort(ahead)
     engine.run()
     assert engine.reused_by(request) == 5 * BLOCK
+
+
+def test_a_load_that_ends_during_a_step_is_reported_with_that_step(start_engine):
+    engine = start_engine()
+    engine.reused(PROMPT)
+    request, [worker] = engine.add(PROMPT), engine.workers
+    with held(Client, "get") as reached:
+        engine.run(until=reached)
+    wait_until(lambda: all(future.done() for _, future in worker.connector._worker._loads))
+    if BY_MANAGER:
+        # This is what vLLM calls while it waits for the GPU.
+        assert worker.hooks.next_poll_time() is not None
+        worker.hooks.poll()
+        assert not worker.connector._worker._loads
+    engine.run()
+    assert engine.reused_by(request) == engine.counts["hit_tokens"] == 5 * BLOCK
 
 
 def test_a_request_for_prompt_logprobs_computes_them_all(start_engine):

@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import importlib.util
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -25,7 +26,11 @@ class UcxError(ConnectionError):
 
 
 def find_library() -> str:
-    for name in _PACKAGES:
+    """Two of NIXL's builds cannot be in one process, so this follows the engine's choice."""
+    loaded = [name for name in _PACKAGES if name in sys.modules]
+    cuda = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None) or ""
+    matching = [name for name in _PACKAGES if name == f"nixl_cu{cuda.partition('.')[0]}"]
+    for name in (*loaded, *matching, *_PACKAGES):
         if importlib.util.find_spec(name):
             return name
     raise UcxError(
@@ -66,17 +71,20 @@ class Agent:
         self._host_bytes = 0
 
     def register(self, address: int, size_bytes: int, gpu: int | None = None) -> None:
-        """Registers memory for transfers. It stays registered until the process ends."""
         shortfall = memlock_shortfall(self._host_bytes + size_bytes) if gpu is None else None
         with _failing(f"register {format_size(size_bytes)}", shortfall or "see `kvstore doctor`"):
             place = np.array([[address, size_bytes, gpu or 0]], np.int64)
             self._agent.registerMem(self._nixl.nixlRegDList(self._kind(gpu), place))
         self._host_bytes += size_bytes if gpu is None else 0
 
+    def deregister(self, address: int, size_bytes: int, gpu: int | None = None) -> None:
+        with _failing("deregister memory"):
+            place = np.array([[address, size_bytes, gpu or 0]], np.int64)
+            self._agent.deregisterMem(self._nixl.nixlRegDList(self._kind(gpu), place))
+        self._host_bytes -= size_bytes if gpu is None else 0
+
     def metadata(self) -> bytes:
-        """Returns what a peer needs: this agent's address, and the keys to its registered
-        memory.
-        """
+        """Returns what a peer needs: this agent's address, and the keys to its memory."""
         return bytes(self._agent.getLocalMD())
 
     def add_peer(self, metadata: bytes) -> str:

@@ -5,6 +5,7 @@ import logging
 import socket
 import time
 from collections import deque
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ import numpy as np
 from kvstore.base.arrays import Extents
 from kvstore.transport import _copy
 from kvstore.transport.contract import Batches
+from kvstore.transport.owned import OwnedBatch, OwnedMemory
 from kvstore.transport.shm import COPY_THREADS
 from kvstore.transport.tcp import TcpClientEnd
 from kvstore.transport.ucx.agent import UcxError
-from kvstore.transport.ucx.hardware import has_rdma
+from kvstore.transport.ucx.hardware import gpu_direct_means, has_rdma
 from kvstore.transport.ucx.staging import (
     STAGING_BUFFER_BYTES,
     StagingBuffer,
@@ -27,6 +29,7 @@ from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.channel import Channel
 from kvstore.wire.deadline import Deadline
 
+_DIRECT_TRANSFER_BYTES = 16 << 20
 # NIXL has no call that waits. Spinning would take the GIL from the engine.
 _POLL_S = 20e-6
 _SLOW_POLL_FROM_S, _SLOW_POLL_S = 0.02, 0.001
@@ -37,7 +40,8 @@ class UcxClientEnd:
     """The `ClientEnd` that reads and writes a shard's arena with one-sided UCX transfers.
 
     Frames go over the TCP port. Payload passes through staging buffers: a few are in flight while
-    the caller's bytes are copied to or from another. The `StagingPool` does all the locking.
+    the caller's bytes are copied to or from another. An `OwnedBatch` needs no staging. The
+    `StagingPool` does all the locking.
     """
 
     name = "ucx"
@@ -64,6 +68,8 @@ class UcxClientEnd:
     def reaches(self, device: Any) -> bool:
         if device not in self._devices:
             try:
+                if self._offloaded and not gpu_direct_means():
+                    raise UcxError("this host has no GPUDirect RDMA, as `kvstore doctor` explains")
                 self._devices[device] = self._staging.can_stage_on(device)
             except UcxError as error:
                 self._devices[device] = False
@@ -95,25 +101,27 @@ class UcxClientEnd:
             waiting_since = time.monotonic()
             while not staging.is_done(transfer, deadline):
                 self._pause(waiting_since, deadline)
-            if not write:
+            if not write and isinstance(transfer.buffer, StagingBuffer):
                 self._copy_staged(transfer.buffer, parts, False, deadline)
-            staging.end(pending.popleft()[0])
+            staging.finish(pending.popleft()[0])
 
-        def launch(parts: list[Any]) -> None:
+        def launch(parts: list[Any], owner: OwnedMemory | None) -> None:
             device = None if isinstance(parts[0], memoryview) else parts[0].device
             if len(pending) == self._in_flight:
                 finish_oldest()
             waiting_since = time.monotonic()
-            while not (buffer := staging.acquire(peer, device, deadline)):
+            while not (buffer := staging.acquire(peer, owner, device, deadline)):
                 if pending:
                     finish_oldest()
                 else:
                     self._pause(waiting_since, deadline)
             try:
-                if write:
+                if write and isinstance(buffer, StagingBuffer):
                     self._copy_staged(buffer, parts, True, deadline)
+                address = buffer.address if isinstance(buffer, StagingBuffer) else _address(*parts)
                 places = cursor.take(sum(map(len, parts)))
-                pending.append((staging.start(peer, buffer, places, write, deadline), parts))
+                transfer = staging.start(peer, buffer, address, places, write, deadline)
+                pending.append((transfer, parts))
             except BaseException:
                 staging.release(peer, buffer)
                 raise
@@ -121,8 +129,13 @@ class UcxClientEnd:
         try:
             with staging.connect(self, key.agent, deadline) as peer:
                 for batch in batches:
-                    for parts in windows(batch, STAGING_BUFFER_BYTES):
-                        launch(parts)
+                    if isinstance(batch, OwnedBatch) and staging.register(batch.owner, deadline):
+                        for part in batch:
+                            for parts in windows([part], _DIRECT_TRANSFER_BYTES):
+                                launch(parts, batch.owner)
+                    else:
+                        for parts in windows(batch, STAGING_BUFFER_BYTES):
+                            launch(parts, None)
                     while pending:
                         finish_oldest()
         except UcxError:
@@ -130,7 +143,7 @@ class UcxClientEnd:
             raise
         finally:
             for transfer, _ in pending:
-                staging.end(transfer)
+                staging.abandon(transfer)
 
     def _pause(self, waiting_since: float, deadline: Deadline) -> None:
         if (waited_s := time.monotonic() - waiting_since) >= deadline.silence_s:
@@ -143,11 +156,18 @@ class UcxClientEnd:
     ) -> None:
         whole = np.array([[0, STAGING_BUFFER_BYTES]])
         if buffer.device is not None:
-            from kvstore.transport.dma import copy_tensors
+            from kvstore.transport.dma import TensorCopies
 
-            copy_tensors(buffer.memory, ExtentCursor(whole), parts, to_buffer)
+            with closing(TensorCopies(buffer.memory, ExtentCursor(whole), to_buffer)) as copies:
+                copies.queue(parts)
         elif to_buffer and not self._offloaded:
             np.concatenate(parts, out=np.frombuffer(buffer.memory, np.uint8, sum(map(len, parts))))
         else:
             threads = COPY_THREADS if self._offloaded else 1
             _copy.copy(buffer.memory, whole, 0, parts, to_buffer, threads, deadline.left_s())
+
+
+def _address(part: Any) -> int:
+    if isinstance(part, memoryview):
+        return np.frombuffer(part, np.uint8).ctypes.data
+    return int(part.data_ptr())

@@ -26,6 +26,18 @@ def has_rdma(root: Path = Path("/")) -> bool:
     return any(rdma_ports(root).values()) and any(root.glob("dev/infiniband/uverbs*"))
 
 
+def gpu_direct_means(root: Path = Path("/")) -> str | None:
+    """Returns what lets a NIC reach GPU memory.
+
+    Without it, UCX emulates that slowly in software.
+    """
+    if (root / "sys/module/nvidia_peermem").exists():
+        return "nvidia_peermem"
+    driver = root / "proc/driver/nvidia/version"
+    is_open = driver.exists() and "Open Kernel Module" in driver.read_text()
+    return "DMA-BUF, on Linux 5.12 or later" if is_open else None
+
+
 def lockable_bytes(root: Path = Path("/")) -> int | None:
     """How much this process may pin. None for no limit."""
     status = (root / "proc/self/status").read_text()

@@ -15,6 +15,7 @@ import sys
 import numpy as np
 
 from kvstore.base.limits import MAX_REPLY_BYTES
+from kvstore.transport.host_pages import prefer_huge_pages
 from kvstore.transport.ucx.agent import Agent, UcxError
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.channel import Channel
@@ -67,7 +68,8 @@ class RegistrationProcess:
 
 
 def _serve(connection: socket.socket, descriptor: int, loopback: bool) -> None:
-    arena = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+    prefer_huge_pages(memory := mmap.mmap(descriptor, 0))
+    arena = np.frombuffer(memory, np.uint8)
     try:
         agent = Agent(loopback, serves=True)
         agent.register(arena.ctypes.data, len(arena))

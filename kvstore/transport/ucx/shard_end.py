@@ -1,12 +1,14 @@
 """The shard's end of the `ucx` transport.
 
-The shard sends a remote key with each lease or reservation, and replaces the key to cut a writer
-off.
+The shard sends a remote key with each lease or reservation. Only a new key stops a writer that was
+cut off, and a new key means registering the whole arena again. So such a writer's memory is kept
+in quarantine, and the key is replaced only when much has collected there.
 """
 
 import logging
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from kvstore.base.arrays import Extents
@@ -19,14 +21,16 @@ from kvstore.wire.packed import ProtocolError
 
 # How long other clients' transfers have to finish under a key that is being replaced.
 _GRACE_S = 1.0
+_MAX_QUARANTINED_FRACTION = 1 / 32
+_MAX_QUARANTINED_WRITES = 256
 _log = logging.getLogger("kvstore.shard")
 
 
 class ArenaRegistration:
     """Keeps one arena's `RegistrationProcess` running for the sessions, and replaces it.
 
-    `_opening` guards which process is the current one. `_replacing` lets one replacement run at a
-    time, during which the old process lives on for a moment.
+    `_opening` guards which process is the current one. `_replacing` guards the quarantine, and lets
+    one replacement run at a time, during which the old process lives on for a moment.
     """
 
     def __init__(self, arena: Arena, loopback: bool) -> None:
@@ -35,6 +39,7 @@ class ArenaRegistration:
         self._open: RegistrationProcess | None = None
         self._opening = threading.Lock()
         self._replacing = threading.Lock()
+        self._quarantine: list[tuple[RegistrationProcess, int, Callable[[], None]]] = []
 
     def current(self) -> RegistrationProcess:
         if (process := self._open) and process.is_open:
@@ -46,23 +51,39 @@ class ArenaRegistration:
             self._open = self._open or self._new()
             return self._open
 
-    def retire(self, process: RegistrationProcess) -> None:
-        """Replaces the process, and returns once it has ended.
-
-        Writers that are cut off at the same time cause only one replacement.
-        """
+    def quarantine(
+        self, process: RegistrationProcess, size_bytes: int, free: Callable[[], None]
+    ) -> None:
+        """Calls `free` at this or a later call, once `process` has ended and its key is void."""
         with self._replacing:
-            try:
-                if process.is_open:
-                    with self._opening:
-                        if process is self._open:
-                            self._open = self._new()
-                    _log.info("a ucx writer was cut off, so the arena has a new remote key")
-                    time.sleep(_GRACE_S)
-            except OSError as error:
-                _log.warning("%s", error)
-            finally:
-                process.close()
+            self._quarantine.append((process, size_bytes, free))
+            self._free_unreachable()
+            held_bytes = sum(size for _, size, _ in self._quarantine)
+            if (
+                held_bytes > len(self._arena.view) * _MAX_QUARANTINED_FRACTION
+                or len(self._quarantine) > _MAX_QUARANTINED_WRITES
+            ):
+                self._replace(process)
+                self._free_unreachable()
+
+    def _free_unreachable(self) -> None:
+        for entry in self._quarantine[:]:
+            process, _, free = entry
+            if not process.is_open:
+                self._quarantine.remove(entry)
+                free()
+
+    def _replace(self, process: RegistrationProcess) -> None:
+        try:
+            with self._opening:
+                if process is self._open:
+                    self._open = self._new()
+            _log.info("the arena has a new remote key, to free what cut-off ucx writers held")
+            time.sleep(_GRACE_S)
+        except OSError as error:
+            _log.warning("%s", error)
+        finally:
+            process.close()
 
     def _new(self) -> RegistrationProcess:
         find_library()
@@ -93,10 +114,10 @@ class UcxShardEnd:
     def serve_write(self, channel: Channel, arena: Arena, extents: Extents) -> None:
         self._grant(channel)
 
-    def cut_off(self, channel: Channel) -> None:
+    def cut_off(self, channel: Channel, size_bytes: int, free: Callable[[], None]) -> None:
         """Even a dead client's bytes may still be on their way."""
-        if self._granted:
-            self._registration.retire(self._granted)
+        assert self._granted, "a session is granted a key when it is greeted"
+        self._registration.quarantine(self._granted, size_bytes, free)
 
     def _grant(self, channel: Channel) -> None:
         try:

@@ -1,13 +1,15 @@
 """A client process's UCX agent, and the registered buffers through which its payload passes.
 
 A transfer cannot be cancelled: one that timed out still completes when its shard wakes. So
-transfers touch only staging buffers and never the caller's, and a staging buffer is reused only
-after its transfer has completed or failed.
+transfers touch only staging buffers and `OwnedMemory`, never a plain caller's buffers. A staging
+buffer is reused only after its transfer has completed or failed.
 """
 
+import logging
 import mmap
 import os
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from kvstore.base.arrays import Extents
+from kvstore.transport.owned import OwnedMemory
 from kvstore.transport.ucx.agent import Agent, UcxError
 from kvstore.wire.deadline import Deadline
 
@@ -25,7 +28,8 @@ STAGING_BUFFER_BYTES = 4 << 20
 # The limit applies to host memory and to each GPU. Buffers are made as they are needed.
 MAX_STAGING_BUFFERS = 64
 # This keeps a frozen shard from taking the buffers that the other shards need.
-_MAX_BUFFERS_PER_SHARD = 16
+_MAX_TRANSFERS_PER_SHARD = 16
+_log = logging.getLogger("kvstore.client")
 
 
 @dataclass(eq=False)
@@ -43,9 +47,7 @@ class StagingBuffer:
 
 @dataclass(eq=False)
 class _Peer:
-    """A shard's agent that ours is connected to, with the calls and transfers that still
-    need it.
-    """
+    """A shard's agent that ours is connected to, with the calls and transfers that need it."""
 
     name: str
     calls: set[object] = field(default_factory=set)
@@ -55,10 +57,10 @@ class _Peer:
 
 @dataclass(eq=False)
 class Transfer:
-    """A read or write that has been started between a staging buffer and a shard's arena."""
+    """A read or write that has been started between a buffer of ours and a shard's arena."""
 
     peer: _Peer
-    buffer: StagingBuffer
+    buffer: StagingBuffer | OwnedMemory
     handle: int
 
 
@@ -76,7 +78,11 @@ class StagingPool:
         # All buffers, and the free ones, by device.
         self._buffers: dict[Any, list[StagingBuffer]] = defaultdict(list)
         self._free: dict[Any, list[StagingBuffer]] = defaultdict(list)
-        self._ended: list[Transfer] = []
+        self._abandoned: list[Transfer] = []
+        # Whether each owner's memory could be registered.
+        self._owners: weakref.WeakKeyDictionary[OwnedMemory, bool] = weakref.WeakKeyDictionary()
+        # Arrays whose owner is gone. Their addresses must not be reused while still registered.
+        self._disowned: list[tuple[Any, tuple[int, int, int | None]]] = []
 
     @property
     def busy_buffers(self) -> int:
@@ -101,25 +107,52 @@ class StagingPool:
             self._kept.pop(leaving, None)
             self._sweep()
 
-    def acquire(self, peer: _Peer, device: Any, deadline: Deadline) -> StagingBuffer | None:
-        """Returns a buffer for a transfer with the peer, or None while there is none to spare."""
+    def register(self, owner: OwnedMemory, deadline: Deadline) -> bool:
+        """Returns whether transfers can use that memory. It is registered only once."""
+        with self._locked(deadline):
+            if owner not in self._owners:
+                place = owner.address, len(owner.array), owner.gpu
+                try:
+                    self._agent.register(*place)
+                except UcxError as error:
+                    _log.warning("kvstore copies through staging buffers, as %s", error)
+                    self._owners[owner] = False
+                else:
+                    self._owners[owner] = True
+                    weakref.finalize(owner, self._disowned.append, (owner.array, place))
+            return self._owners[owner]
+
+    def acquire(
+        self, peer: _Peer, owner: OwnedMemory | None, device: Any, deadline: Deadline
+    ) -> StagingBuffer | OwnedMemory | None:
+        """Returns `owner`, or else a staging buffer, for one transfer. None means try again."""
         with self._locked(deadline):
             self._reclaim()
-            if peer.transfers >= _MAX_BUFFERS_PER_SHARD or not self._ensure_free_buffer(device):
+            if peer.transfers >= _MAX_TRANSFERS_PER_SHARD:
+                return None
+            if owner:
+                owner.transfers += 1
+            elif not self._ensure_free_buffer(device):
                 return None
             peer.transfers += 1
-            return self._free[device].pop()
+            return owner or self._free[device].pop()
 
-    def release(self, peer: _Peer, buffer: StagingBuffer) -> None:
+    def release(self, peer: _Peer, buffer: StagingBuffer | OwnedMemory) -> None:
         with self._lock:
             self._release(peer, buffer)
 
     def start(
-        self, peer: _Peer, buffer: StagingBuffer, places: Extents, write: bool, deadline: Deadline
+        self,
+        peer: _Peer,
+        buffer: StagingBuffer | OwnedMemory,
+        address: int,
+        places: Extents,
+        write: bool,
+        deadline: Deadline,
     ) -> Transfer:
-        """Starts a transfer between the buffer and `places`, which are addresses and lengths."""
+        """Starts a transfer between the buffer, from `address` on, and `places` in the arena."""
         ours = places.copy()
-        ours[:, 0] = buffer.address + places[:, 1].cumsum() - places[:, 1]
+        ours[:, 0] = address + places[:, 1].cumsum() - places[:, 1]
         with self._locked(deadline), self._tracking_failure(peer):
             if peer.failed:
                 raise UcxError("UCX has lost its connection to the shard")
@@ -131,9 +164,15 @@ class StagingPool:
         with self._locked(deadline), self._tracking_failure(transfer.peer):
             return self._agent.is_done(transfer.handle)
 
-    def end(self, transfer: Transfer) -> None:
+    def finish(self, transfer: Transfer) -> None:
+        """Frees the buffer of a transfer that is done."""
+        with self._lock:
+            self._agent.release(transfer.handle)
+            self._release(transfer.peer, transfer.buffer)
+
+    def abandon(self, transfer: Transfer) -> None:
         """Gives a transfer up. Its buffer is reused once UCX can no longer touch it."""
-        self._ended.append(transfer)
+        self._abandoned.append(transfer)
 
     def can_stage_on(self, device: Any) -> bool:
         with self._lock:
@@ -154,26 +193,33 @@ class StagingPool:
         return bool(self._free[device])
 
     def _reclaim(self) -> None:
-        for transfer in self._ended[:]:
+        for transfer in self._abandoned[:]:
             # An error means that the connection is gone, and with it whatever was on its way.
             with suppress(UcxError), self._tracking_failure(transfer.peer):
                 if not self._agent.is_done(transfer.handle):
                     continue
-            self._ended.remove(transfer)
+            self._abandoned.remove(transfer)
             self._agent.release(transfer.handle)
             self._release(transfer.peer, transfer.buffer)
 
     def _sweep(self) -> None:
         self._reclaim()
+        while self._disowned:
+            _still_alive, place = self._disowned.pop()
+            with suppress(UcxError):
+                self._agent.deregister(*place)
         kept = set(self._kept.values())
         for metadata, peer in list(self._peers.items()):
             # NIXL reports an error for a forgotten peer's transfers, though they go on.
             if not peer.transfers and (peer.failed or not (peer.calls or peer in kept)):
                 self._agent.remove_peer(self._peers.pop(metadata).name)
 
-    def _release(self, peer: _Peer, buffer: StagingBuffer) -> None:
+    def _release(self, peer: _Peer, buffer: StagingBuffer | OwnedMemory) -> None:
         peer.transfers -= 1
-        self._free[buffer.device].append(buffer)
+        if isinstance(buffer, OwnedMemory):
+            buffer.transfers -= 1
+        else:
+            self._free[buffer.device].append(buffer)
 
     @contextmanager
     def _locked(self, deadline: Deadline) -> Iterator[None]:
@@ -204,6 +250,8 @@ def _new_buffer(device: Any) -> StagingBuffer:
             tensor = torch.empty(STAGING_BUFFER_BYTES, dtype=torch.uint8, device=device)
     except torch.OutOfMemoryError:
         raise UcxError(f"{device} has no room for staging") from None
+    # The allocator may hand out memory that queued kernels still use, and a NIC waits for none.
+    torch.cuda.current_stream(device).synchronize()
     return StagingBuffer(tensor, tensor.data_ptr(), device)
 
 
