@@ -21,6 +21,13 @@ TOOL_TESTS := tests/analysis tests/cli tests/loadtest
 QUICK_TESTS := tests/base tests/engine tests/router tests/released tests/docs/test_docs.py \
 	tests/eviction/test_policy.py tests/shard/test_placement.py tests/store/test_format.py \
 	tests/store/test_pool.py tests/cli/test_help.py tests/cli/test_status.py
+GPU_TESTS := tests/client/test_gpu.py tests/engine tests/hf/test_hf.py tests/loadtest/test_bench.py \
+	tests/transport
+# Once `make wheels` has filled that folder, the GPU targets use this machine's torch and no network.
+GPU_ENVIRONMENT := $(if $(wildcard wheels),.venv/offline/installed,install)
+GPU_PYTHON := $(if $(wildcard wheels),PYTHONPATH="$(CURDIR)/clients:$(CURDIR)/loadtest:$(CURDIR):$(CURDIR)/.venv/offline" \
+	$(PYTHON),$(BIN)/python)
+GPU_TEST_PACKAGES := psutil pytest pytest-timeout 'setuptools>=77' 'transformers>=5.17,<6'
 SYSTEM := iproute2 redis-server sglang-tools seaweedfs fio libibverbs chromium
 # With only loopback, for what binds every interface.
 apart = unshare --net --map-root-user sh -c 'ip link set lo up && exec $(1)'
@@ -40,8 +47,8 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo demo-vllm cluster loadtest soak fuzz test test-quick $(TESTS) test-gpu \
-	test-rdma bench bench-cluster bench-eviction bench-vllm bench-route bench-ucx bench-rdma bench-gpu bench-hf \
-	bench-plan lint proto check-proto $(SYSTEM)
+	test-rdma wheels bench bench-cluster bench-eviction bench-vllm bench-route bench-sessions \
+	bench-load bench-ucx bench-rdma bench-gpu bench-hf bench-plan lint proto check-proto $(SYSTEM)
 
 install: .venv/installed
 
@@ -108,8 +115,16 @@ test-sglang: install .venv/sglang/installed sglang-tools
 test-dynamo: install iproute2 .venv/dynamo/installed
 	DO_NOT_TRACK=1 PYTHONPATH=.venv/dynamo $(call apart,$(BIN)/pytest tests/dynamo_router)
 
-test-gpu: install
-	$(BIN)/pytest -m gpu
+test-gpu: $(GPU_ENVIRONMENT)
+	$(GPU_PYTHON) -m pytest -m gpu $(GPU_TESTS)
+
+# `make wheels FOR_PYTHON=3.12` is for a machine with another version of Python.
+wheels: DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: \
+	$(FOR_PYTHON:%=--python-version %)
+wheels:
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir wheels .
+	$(DOWNLOAD) wheels/kvstore_tier-*.whl $(GPU_TEST_PACKAGES)
+	$(DOWNLOAD) --no-deps accelerate peft
 
 test-rdma: install
 	$(BIN)/pytest -m rdma
@@ -124,7 +139,10 @@ bench-ucx: install
 bench-rdma: install
 	$(BIN)/kvstore bench ucx --rdma --perftest
 
-bench-gpu bench-hf: install
+bench-gpu: $(GPU_ENVIRONMENT)
+	$(GPU_PYTHON) -m kvstore bench gpu
+
+bench-load bench-hf: install
 	$(BIN)/kvstore $(subst -, ,$@)
 
 bench-plan: install
@@ -140,6 +158,9 @@ bench-eviction: install redis-server
 
 bench-vllm: .venv/vllm/installed
 	$(VLLM)/kvstore bench vllm
+
+bench-sessions: .venv/vllm/installed .venv/peers/installed iproute2
+	$(VLLM)/kvstore bench sessions --peers .venv/peers
 
 bench-route: .venv/vllm/installed
 	$(VLLM)/kvstore bench route
@@ -208,6 +229,12 @@ sglang-tools:
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[hf,dev]'
 	$(BIN)/pip install --quiet --no-deps nixl-cu12==$(NIXL_VERSION)
+	touch $@
+
+# The tests import kvstore from the checkout, so its extensions are built there too.
+.venv/offline/installed: $(PACKAGE) | .venv
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(@D) wheels/*.whl
+	$(GPU_PYTHON) setup.py --quiet build_ext --inplace
 	touch $@
 
 # Its torchvision and the like do not load beside this torch, and `vllm serve` asks for the

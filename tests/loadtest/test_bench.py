@@ -68,7 +68,7 @@ def test_a_lead_is_over_the_peer_that_is_best_at_each_figure():
 def test_bench_ucx(nixl):
     rows = json.loads(command("bench", "ucx", "--size", "4MiB", "--json").stdout)["rows"]
     assert [(row["what"], row["limit"]) for row in rows] == [
-        (what, "bare NIXL") for what in ("put", "get")
+        (what, "bare NIXL") for what in ("put", "get", "connector's put", "connector's get")
     ]
 
 
@@ -79,4 +79,16 @@ def test_bench_gpu(device):
     from kvstore_loadtest.paths.gpu import run_bench
 
     report = run_bench(4 * MIB, torch.device(device), ["shm", "tcp"], lambda step: None)
-    assert [row.what for row in report.rows] == ["get, shm", "get, tcp"]
+    assert [row.what for row in report.rows] == [
+        f"{what}, {transport}"
+        for transport in ("shm", "tcp")
+        for what in ("get", "load into pages")
+    ]
+    assert list(report.model_slowdown_by_transport) == ["shm", "tcp"]
+
+
+def test_bench_load(tmp_path):
+    done = command("bench", "load", "--size", "24MiB", "--folder", str(tmp_path), "--json")
+    load, crowd, delivered, short, _ = json.loads(done.stdout)["rows"]
+    assert min(row["ours"] for row in (load, crowd, short)) > 0
+    assert delivered["ours"] == delivered["theirs"] == 24 * MIB // (16 << 10)

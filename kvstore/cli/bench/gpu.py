@@ -12,12 +12,12 @@ from kvstore.transport.ucx.agent import UcxError, find_library
 @size_option
 @json_option
 def bench_gpu(size: int, as_json: bool) -> None:
-    """Measure gets into GPU memory beside a copy from pinned host memory."""
+    """Measure gets and loads into GPU memory beside a copy from pinned host memory."""
     need("hf", "torch")
     import torch
 
     from kvstore.cli.progress import steps
-    from kvstore_loadtest.paths import gpu, turns
+    from kvstore_loadtest.paths import gpu
 
     if not torch.cuda.is_available():
         raise click.ClickException("torch sees no CUDA device: see `kvstore doctor`")
@@ -27,4 +27,4 @@ def bench_gpu(size: int, as_json: bool) -> None:
         transports.append("ucx")
     with steps() as step:
         report = gpu.run_bench(size, torch.device("cuda"), transports, step)
-    show(report, as_json, turns.print_report)
+    show(report, as_json, gpu.print_report)

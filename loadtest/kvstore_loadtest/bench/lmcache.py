@@ -15,10 +15,12 @@ _CHUNK_TOKENS = KEY_BYTES // 4
 _CORES = len(os.sched_getaffinity(0))
 
 
-def command(address: Address, room_bytes: int, shares_memory: bool) -> list[str]:
+def command(
+    address: Address, room_bytes: int, shares_memory: bool, chunk_tokens: int = _CHUNK_TOKENS
+) -> list[str]:
     flags = ["--host", address.host, "--port", str(address.port), "--max-workers", str(_CORES)]
     flags += ["--l1-size-gb", str(room_bytes / 2**30), "--no-l1-use-lazy"]
-    flags += ["--eviction-policy", "LRU", "--chunk-size", str(_CHUNK_TOKENS)]
+    flags += ["--eviction-policy", "LRU", "--chunk-size", str(chunk_tokens)]
     flags += ["--supported-transfer-mode", "engine_driven", "--disable-observability"]
     flags += ["--shm-name", "bench" if shares_memory else ""]
     return [sys.executable, "-P", "-m", "lmcache.v1.multiprocess.server", *flags]

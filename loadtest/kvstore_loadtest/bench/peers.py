@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -43,28 +42,31 @@ def enter_sandbox(folder: Path) -> None:
 
 
 @contextmanager
+def peer_server(folder: Path, command: list[str], address: Address) -> Iterator[int]:
+    """Yields the server's process ID once it listens."""
+    variables = os.environ | {"PYTHONPATH": str(folder)}
+    with (
+        TemporaryFile() as log,
+        child_process(command, stdout=log, stderr=log, env=variables) as process,
+    ):
+        _await_listening(process, address, log.fileno())
+        yield process.pid
+
+
+@contextmanager
 def peer_servers(folder: Path, total_bytes: int) -> Iterator[dict[str, Server]]:
     """Each has room to spare, so that none nears the mark at which it evicts."""
     room_bytes = mooncake.room_for(total_bytes)
     with ExitStack() as stack:
-        waits = []
 
         def start(command: list[str], address: Address) -> int:
-            log = stack.enter_context(TemporaryFile())
-            variables = os.environ | {"PYTHONPATH": str(folder)}
-            process = stack.enter_context(
-                child_process(command, stdout=log, stderr=log, env=variables)
-            )
-            waits.append(partial(_await_listening, process, address, log.fileno()))
-            return process.pid
+            return stack.enter_context(peer_server(folder, command, address))
 
         started = {}
         # Stores that share a master would put blocks into each other's segments.
         shared, own, store = free_address(), free_address(), free_address()
         master_pid = start(mooncake.master_command(folder, shared, free_address()), shared)
         own_pid = start(mooncake.master_command(folder, own, free_address()), own)
-        while waits:
-            waits.pop()()
         pids = [master_pid, start(mooncake.store_command(folder, shared, store, room_bytes), store)]
         started["mooncake-tcp"] = Server(str(shared), pids, mooncake.over_tcp)
         started["mooncake-shm"] = Server(str(store), pids, mooncake.through_shared_memory)
@@ -72,8 +74,6 @@ def peer_servers(folder: Path, total_bytes: int) -> Iterator[dict[str, Server]]:
         for name, shares in (("lmcache-tcp", False), ("lmcache-shm", True)):
             pid = start(lmcache.command(at := free_address(), room_bytes, shares), at)
             started[name] = Server(str(at), [pid], lmcache.LMCache)
-        while waits:
-            waits.pop()()
         yield started
 
 

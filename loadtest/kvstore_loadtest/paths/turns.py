@@ -57,9 +57,12 @@ def in_turns(
 
 
 class Chain:
-    """Puts and gets all of `blocks`, or fails."""
+    """Puts and gets all of `blocks`, or fails. The client is given what `wrap` makes of them."""
 
-    def __init__(self, cache: kvstore.Client, blocks: Any) -> None:
+    def __init__(
+        self, cache: kvstore.Client, blocks: Any, wrap: Callable[[Any], Any] = lambda same: same
+    ) -> None:
+        self._wrap = wrap
         if not cache.transport:
             raise LocalError("the client did not reach the shard: see the warning above")
         self._cache = cache
@@ -81,7 +84,7 @@ class Chain:
 
     def _timed(self, call: Callable[[Any, Any], int], blocks: Any) -> float:
         def work() -> None:
-            if (count := call(self._keys, blocks)) < len(blocks):
+            if (count := call(self._keys, self._wrap(blocks))) < len(blocks):
                 raise LocalError(f"only {count} of {len(blocks)} blocks moved")
 
         return rate_of(blocks.nbytes, work)

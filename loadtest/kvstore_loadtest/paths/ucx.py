@@ -11,8 +11,10 @@ from functools import partial
 import numpy as np
 
 import kvstore
+from kvstore.client.buffers import HostBuffers
 from kvstore.local import LocalError, child_process, local_shard
 from kvstore.store.arena import create_arena
+from kvstore.transport.owned import OwnedMemory
 from kvstore.transport.ucx.agent import Agent
 from kvstore.transport.ucx.registration import RegistrationProcess
 from kvstore_loadtest.paths.turns import BLOCK_SIZES, CONNECT_S, Chain, Report, in_turns, rate_of
@@ -50,6 +52,21 @@ class _Bare:
         return rate_of(len(starts) * block_bytes, work)
 
 
+class _Owner:
+    """Passes arrays to the client as a connector passes its windows, so that none is staged."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, HostBuffers] = {}
+
+    def buffers_of(self, array: np.ndarray) -> HostBuffers:
+        if id(array) not in self._buffers:
+            flat = array.reshape(-1).view(np.uint8)
+            owner = OwnedMemory(flat, flat.ctypes.data)
+            sizes = np.full(len(array), array[0].nbytes)
+            self._buffers[id(array)] = HostBuffers([flat.data], sizes, owner)
+        return self._buffers[id(array)]
+
+
 def _perftest(test: str, block_bytes: int, blocks: int) -> float:
     """Its server listens on every interface until our client has come."""
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -79,11 +96,17 @@ def run_bench(total_bytes: int, perftest: bool, step: Callable[[str], None]) -> 
             step(f"Blocks of {size >> 20} MiB")
             count = total_bytes // size
             blocks = np.random.default_rng(0).integers(1 << 62, size=(count, size // 8))
-            chain = Chain(cache, blocks)
-            for what, ours in ("put", chain.put), ("get", partial(chain.get, blocks.copy())):
-                limits = {"bare NIXL": partial(bare.move, size, what == "put")}
+            into, chain = blocks.copy(), Chain(cache, blocks)
+            direct = Chain(cache, blocks, _Owner().buffers_of)
+            for what, write, ours in (
+                ("put", True, chain.put),
+                ("get", False, partial(chain.get, into)),
+                ("connector's put", True, direct.put),
+                ("connector's get", False, partial(direct.get, into)),
+            ):
+                limits = {"bare NIXL": partial(bare.move, size, write)}
                 if perftest:
-                    test = "ucp_put_bw" if what == "put" else "ucp_get"
+                    test = "ucp_put_bw" if write else "ucp_get"
                     limits["ucx_perftest"] = partial(_perftest, test, size, count)
                 rows += [in_turns(what, size, ours, *limit) for limit in limits.items()]
     chosen = (

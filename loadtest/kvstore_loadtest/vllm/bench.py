@@ -1,4 +1,4 @@
-"""`kvstore bench-vllm`: vLLM with the connector beside vLLM without it, taking turns."""
+"""`kvstore bench vllm`: vLLM with the connector beside vLLM without it, taking turns."""
 
 import random
 import signal
@@ -7,13 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from kvstore.local import LocalError, LocalShard, local_shard
+from kvstore.local import LocalShard, local_shard
+from kvstore_loadtest import ratios
+from kvstore_loadtest.ratios import Row, require, row_of
 from kvstore_loadtest.slow_link import SlowLink
 from kvstore_loadtest.vllm.launcher import Launcher, settle
 from kvstore_loadtest.vllm.server import Server, connector_flags
@@ -23,19 +20,6 @@ _HIT_TOKENS = 4001
 _FAULT_TOKENS = 1057
 _TRAFFIC_TOKENS, _TRAFFIC_CLIENTS = 400, 4
 _LINK_TO_PREFILL = 0.5
-
-
-@dataclass(frozen=True)
-class Row:
-    """Medians over rounds. Each round's ratio is of two measurements made back to back."""
-
-    what: str
-    unit: str
-    ours: float
-    beside: str
-    theirs: float
-    ratio: float
-    ratio_range: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -86,8 +70,8 @@ class _Bench:
             before = b.metric("vllm:kvstore_hit_tokens_total")
             reloaded = b.complete(prompt, _ANSWER_TOKENS)
             from_tier = b.metric("vllm:kvstore_hit_tokens_total") - before
-            _require(reloaded.tokens == expected.tokens, "B's answer is not the prefix cache's")
-            _require(0 < from_tier == reloaded.cached_tokens, "B's hit was not the tier's")
+            require(reloaded.tokens == expected.tokens, "B's answer is not the prefix cache's")
+            require(0 < from_tier == reloaded.cached_tokens, "B's hit was not the tier's")
             what = f"First token of {len(prompt):,}, reloaded"
             self._first_tokens(what, b, "own prefix cache", own, prompt.copy, self._rounds)
         prompt, rounds = text[:_HIT_TOKENS], min(self._rounds, 3)
@@ -99,7 +83,7 @@ class _Bench:
             ask = partial(server.complete, max_tokens=_ANSWER_TOKENS, ignore_eos=True)
             started = time.perf_counter()
             with ThreadPoolExecutor(_TRAFFIC_CLIENTS) as clients:
-                _require(not any(a.cached_tokens for a in clients.map(ask, prompts)), "a hit")
+                require(not any(a.cached_tokens for a in clients.map(ask, prompts)), "a hit")
             seconds = time.perf_counter() - started
             return len(prompts) * (_TRAFFIC_TOKENS + _ANSWER_TOKENS) / seconds
 
@@ -112,7 +96,7 @@ class _Bench:
         before = ours.metric("vllm:kvstore_saved_tokens_total")
         what, rounds = "Throughput with no reuse", 3 * self._rounds
         self._compare(what, "tokens/s", ours, "no connector", self._plain, traffic, rounds)
-        _require(ours.metric("vllm:kvstore_saved_tokens_total") > before, "nothing was saved")
+        require(ours.metric("vllm:kvstore_saved_tokens_total") > before, "nothing was saved")
 
     def faults(self, ours: Server, shard: LocalShard, link: SlowLink, text: list[int]) -> None:
         stored = text[:_FAULT_TOKENS]
@@ -127,7 +111,7 @@ class _Bench:
             what = f"First token of {len(stored):,}, tier {fault}"
             self._first_tokens(what, ours, "recompute", self._plain, next_prompt, self._rounds)
             right = ours.complete(stored, _ANSWER_TOKENS).tokens == expected
-            _require(right, f"a wrong answer with the tier {fault}")
+            require(right, f"a wrong answer with the tier {fault}")
 
         settle()
         link.bytes_per_s, full_speed = stored_bytes / prefill_s * _LINK_TO_PREFILL, link.bytes_per_s
@@ -141,7 +125,7 @@ class _Bench:
         ports = ["--listen", shard.address, "--frames-port", str(link.frames_port)]
         with local_shard(int(stored_bytes) // 4, *ports):
             measure("full", lambda: self._chance.choices(text, k=len(stored)))
-        _require(ours.metric("vllm:kvstore_dropped_saves_total", cause="full") > 0, "never full")
+        require(ours.metric("vllm:kvstore_dropped_saves_total", cause="full") > 0, "never full")
 
     def _first_tokens(
         self,
@@ -175,23 +159,8 @@ class _Bench:
             for server in (ours, theirs) if turn % 2 else (theirs, ours):
                 settle()
                 figures[server].append(task(server))
-        ratios = [one / other for one, other in zip(*figures.values(), strict=True)]
-        middles = median(figures[ours]), median(figures[theirs])
-        spread = min(ratios), max(ratios)
-        self.rows.append(Row(what, unit, middles[0], beside, middles[1], median(ratios), spread))
-
-
-def _require(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise LocalError(f"the benchmark is void: {otherwise}")
+        self.rows.append(row_of(what, unit, figures[ours], beside, figures[theirs]))
 
 
 def print_report(report: Report) -> None:
-    table = Table("", "kvstore", "Beside", "", "Ratio", "Range", box=box.SIMPLE)
-    for row in report.rows:
-        ours, theirs = (f"{figure:.4g} {row.unit}" for figure in (row.ours, row.theirs))
-        spread = "{:.3g} to {:.3g}".format(*row.ratio_range)
-        table.add_row(row.what, ours, row.beside, theirs, f"{row.ratio:.3g}", spread)
-    console = Console(markup=False)
-    console.print(f"{report.model} in vLLM on {report.device}. Ratios are kvstore's to the other.")
-    console.print(table)
+    ratios.print_report(ratios.Report(f"{report.model} in vLLM on {report.device}", report.rows))
