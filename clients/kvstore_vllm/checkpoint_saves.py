@@ -124,9 +124,7 @@ class CheckpointSaves:
         return not progress.ended_short and prompt_end not in progress.due
 
     def end_step(self, queued_tokens: int) -> None:
-        """Saves the end of each answer whose state vLLM has kept, for the conversation's
-        next turn.
-        """
+        """Saves the end of each answer whose state vLLM has kept, for the next turn."""
         checkpoints = self._context.checkpoints
         for prefix, progress, keys, pages in self._finished:
             request = prefix.state.request

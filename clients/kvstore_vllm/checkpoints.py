@@ -50,9 +50,7 @@ class Checkpoints:
         return part_keys([checkpoint.key], [f"{name}/{n}" for n in blocks]) if blocks else []
 
     def to_load(self, checkpoint: Checkpoint, request: Request, local_tokens: int) -> list[Span]:
-        """Leaves out the pages that the engine's own cache supplied, which others may be
-        reading.
-        """
+        """Leaves out the pages from the engine's own cache, which others may be reading."""
         tables = self._manager.get_blocks(request.request_id).blocks
         spans = []
         for group in self._groups.checkpointed:

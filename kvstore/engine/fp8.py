@@ -54,9 +54,7 @@ class Fp8:
     def _batches(
         self, whole: torch.Tensor, packed: torch.Tensor
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """Views of the 16-bit values, their codes and their exponents, as (pieces, groups,
-        values).
-        """
+        """Views of the 16-bit values, codes and exponents, as (pieces, groups, values)."""
         groups = (-1, self._group_values)
         wide = whole.view(self._dtype).unflatten(1, groups)
         codes = packed[:, : self._values].view(torch.float8_e4m3fn).unflatten(1, groups)

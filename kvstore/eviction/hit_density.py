@@ -250,9 +250,7 @@ class HitDensityPolicy:
         table.reuse_class[pieces] = table.reuse_class[anchor]
 
     def _record_checkpoint_read(self, pieces: Numbers) -> None:
-        """Pieces that borrow their anchor's class teach the model nothing: the anchor has
-        done so.
-        """
+        """Pieces that borrow their anchor's class teach nothing, as the anchor has done so."""
         table = self._table
         has_own_class = table.reuse_class[pieces] >= FIRST_CHECKPOINT_CLASS
         if len(own := pieces[has_own_class]):
@@ -262,9 +260,7 @@ class HitDensityPolicy:
         table.used_at[pieces], table.last_event[pieces] = table.now, _READ
 
     def _record_continuation(self, nodes: Numbers) -> None:
-        """Marks a checkpoint as superseded when its chain first grows past it, as in a next
-        turn.
-        """
+        """Marks a checkpoint as superseded when a next turn first grows its chain past it."""
         table = self._table
         parents = table.protected_parent[nodes]
         was_continued = table.is_continued.item(parents[0])

@@ -38,9 +38,7 @@ _log = logging.getLogger("kvstore.shard")
 
 @dataclass(frozen=True)
 class Tenant:
-    """One tenant on this shard: its quota, arena and store, and the ticket that admits its
-    clients.
-    """
+    """One tenant on this shard: its quota, arena and store, and its clients' ticket."""
 
     quota: Quota
     mapping: ArenaMapping

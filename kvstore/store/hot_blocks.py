@@ -53,9 +53,7 @@ class HotBlockTracker:
                 counts.clear()
 
     def take_wanted(self) -> dict[bytes, int]:
-        """Returns the blocks found hot since the last call, with how many shards should
-        have each.
-        """
+        """Returns the newly hot blocks, with how many shards should have each."""
         with self._lock:
             wanted, self._wanted = self._wanted, {}
             return wanted

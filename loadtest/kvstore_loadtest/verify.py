@@ -79,9 +79,7 @@ def verify(urls: Sequence[str], tolerance: float, step: Callable[[str], None]) -
 
 
 def difference(one: Greedy, other: Greedy) -> float:
-    """The largest gap between log probabilities, up to the first token at which the answers
-    part.
-    """
+    """The largest gap between log probabilities, up to where the answers part."""
     largest = 0.0
     for own, others in zip(one.top_logprobs, other.top_logprobs, strict=False):
         chosen = {max(top, key=top.__getitem__) for top in (own, others)}

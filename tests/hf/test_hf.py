@@ -1,6 +1,4 @@
-"""The transformers connector, with real shards: on the real model, and on small ones of
-each kind.
-"""
+"""The transformers connector with real shards, on the real model and on small ones."""
 
 import copy
 import threading

@@ -1,6 +1,4 @@
-"""vLLM's real scheduler, page allocation and connector calls, around workers that check
-their KV.
-"""
+"""vLLM's real scheduler, page allocation and connector calls, around workers that check KV."""
 
 import itertools
 import json

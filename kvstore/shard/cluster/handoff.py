@@ -88,9 +88,7 @@ class HandOff:
         threading.Thread(target=self._handoff_loop, name="kvstore-hand-off", daemon=True).start()
 
     def leave(self, keep_blocks: bool) -> None:
-        """Starts to leave. A shard that will be back keeps its blocks, and one that drains does
-        not.
-        """
+        """Starts to leave. Only a shard that will be back keeps its blocks."""
         self._keeps_blocks = keep_blocks
         if self._membership.own.state == pb.ACTIVE:
             self._membership.own.state = pb.LEAVING
@@ -196,9 +194,7 @@ class HandOff:
         return complete
 
     def _refresh_copies(self, migrator: BlockMigrator, owners: _Owners) -> None:
-        """Tells the other owners which blocks were read here, or their copies would age as
-        unused.
-        """
+        """Tells the other owners which blocks were read here, so their copies do not age."""
         keys, _ = migrator.local_blocks.activity.read.take()
         for some, _ in migrator.steps(keys) if owners.rendezvous.copies > 1 else ():
             shards = owners.of(some)

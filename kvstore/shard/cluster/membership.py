@@ -135,9 +135,7 @@ class Membership:
         return self._answered_at > 0 and time.monotonic() - self._answered_at < 4 * HEARTBEAT_S
 
     def learn_purges(self) -> None:
-        """Reads the purges before the shard serves. A wrong password raises, but an outage does
-        not.
-        """
+        """Reads the purges before serving. A wrong password raises, but an outage does not."""
         try:
             self._exchange(register=False)
         except (redis.AuthenticationError, redis.ResponseError) as error:

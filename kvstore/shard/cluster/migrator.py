@@ -63,9 +63,7 @@ class BlockMigrator:
             self._clients.pop(address).close()
 
     def steps(self, keys: bytes) -> Iterator[tuple[np.ndarray, int]]:
-        """Yields the keys that are still here in small batches, each with the number left
-        after it.
-        """
+        """Yields small batches of the keys still here, each with the number left after it."""
         rest = np.frombuffer(keys, KEY)
         while len(rest):
             sizes = self.local_blocks.sizes(rest[:_STEP_KEYS].tobytes())

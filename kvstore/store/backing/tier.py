@@ -42,9 +42,7 @@ _INDEXES_PER_POLL = 1024
 
 @dataclass(frozen=True)
 class BackingBounds:
-    """The values of --backing-size and --backing-age, past which the oldest segments are
-    deleted.
-    """
+    """The values of --backing-size and --backing-age, past which old segments are deleted."""
 
     size_bytes: int | None = None
     age_s: float | None = None
@@ -348,7 +346,5 @@ def _could_be_ours(name: str, size_bytes: int) -> bool:
 
 
 def _credible_blocks(segment: Segment) -> int:
-    """Caps the count in a segment's name, or one false name could get all older segments
-    deleted.
-    """
+    """Caps the count in a segment's name, or a false one could get all older ones deleted."""
     return min(segment.named_blocks, segment.size_bytes // seg.HEADER.itemsize)

@@ -172,9 +172,7 @@ class Drive:
             self._retire(target)
 
     def next_to_reclaim(self, too_many_blocks: Callable[[], bool]) -> DiskSegment | None:
-        """Waits until a segment must be reclaimed and returns it, or None once the drive is
-        closed.
-        """
+        """Waits for a segment that must be reclaimed. Returns None once the drive is closed."""
 
         def is_due() -> bool:
             wanted_bytes = max(self._wanted_bytes, self.segment_bytes + PAGE_BYTES)

@@ -56,9 +56,7 @@ class RankedCatalogue(Catalogue):
             self._touch(slots[slots != 0])
 
     def cheapest(self, segments: Sequence[Segment]) -> Segment:
-        """Returns the segment with the least to keep, from one drive's sealed ones, oldest
-        first.
-        """
+        """Returns the segment with the least to keep, of a drive's sealed ones, oldest first."""
         numbers = np.array([segment.number for segment in segments])
         while True:
             with self._lock:  # in steps, as lookups wait for this lock
