@@ -13,14 +13,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import kvstore
 import kvstore_hf
-from kvstore.client.buffers import HostBuffers
+from kvstore.client.buffers import StreamedBuffers
 from kvstore.engine.cost_model import LoadCostModel
+from kvstore.engine.loader import Loader
 from kvstore_hf import UnsupportedModelError
 from kvstore_hf.demo.prompts import build_prompts
 from kvstore_hf.layout import CACHE_ARGUMENT
 from kvstore_loadtest.slow_link import SlowLink
 from small_models import small_model
-from support import DEVICES, MIB, freeze, holding_at, status, wait_until
+from support import DEVICES, MIB, freeze, status, wait_until
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GREEDY = {"do_sample": False, "max_new_tokens": 6, "min_new_tokens": 6}
@@ -194,9 +195,13 @@ def test_a_full_frozen_or_dead_tier_costs_a_recompute(start_shard, monkeypatch):
             return shared.last.loaded_tokens
 
         assert [reused(), reused()] == [0, 32]
-        monkeypatch.setattr(
-            HostBuffers, "to_send", holding_at("copied", lambda: freeze(shard.process))
-        )
+        to_fill = StreamedBuffers.to_fill
+
+        def fill_then_freeze(*arguments):
+            yield from to_fill(*arguments)
+            freeze(shard.process)
+
+        monkeypatch.setattr(StreamedBuffers, "to_fill", fill_then_freeze)
         assert reused() == 0
         shard.process.kill()
         shard.process.wait()
@@ -217,6 +222,7 @@ def test_a_load_that_fails_half_way_keeps_what_came_before(start_shard, monkeypa
             return count
 
         monkeypatch.setattr(client, "get", get_then_kill)
+        monkeypatch.setattr(Loader, "_is_safely_fast", lambda *_: False)  # so it loads in steps
         assert torch.equal(shared.generate(PROMPT, **GREEDY), expected)
         assert shared.last.loaded_tokens == 16
 

@@ -211,7 +211,8 @@ def vllm(checkout):
         model = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
         Path(folder, "config.json").write_text(json.dumps(model))
         arguments = EngineArgs(model=folder, skip_tokenizer_init=True, kv_transfer_config=transfer)
-        # Newer releases ask for Triton, though no kernel runs.
+        # Newer releases ask for Triton, though no kernel runs. Kernels must be imported before.
+        arguments.create_model_config()
         with patch("vllm.triton_utils.HAS_TRITON", True):
             config = arguments.create_engine_config()
         KVConnectorProm(config, ["engine"], {0: ["0"]})

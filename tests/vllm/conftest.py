@@ -10,12 +10,6 @@ from engine import Engine, write_model  # noqa: E402
 from support import wait_until  # noqa: E402
 
 
-@pytest.fixture(scope="session", autouse=True)
-def frozen_heap():
-    """As vLLM does. A full collection of its modules stops every thread, and times calls out."""
-    gc.freeze()
-
-
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model"))

@@ -1,6 +1,8 @@
 """What one engine computed, another loads: whatever its layout, parallelism or kind of cache."""
 
+from contextlib import ExitStack
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -39,7 +41,7 @@ PAIRS = {
     "heads outermost": ({"layout": "LHBNC"}, {"layout": "BHLNC"}),
     "tp 2 to 1": ({"tp": 2}, {}),
     "tp 1 to 4": ({}, {"tp": 4, "layout": "LBNHC"}),
-    "more ranks than heads": ({"tp": 8}, {"tp": 2}),
+    "more ranks than heads": both(tp=8),
     "pp 2, tp 2 to 1": ({"pp": 2, "tp": 2}, {"pp": 2}),
     "fp8, tp 2 to 1": ({"spec": fp8, "tp": 2}, {"spec": fp8}),
     "stored as fp8, tp 2 to 1": ({"tp": 2} | AS_FP8, AS_FP8),
@@ -133,14 +135,22 @@ def test_a_load_that_ends_during_a_step_is_reported_with_that_step(start_engine)
     engine = start_engine()
     engine.reused(PROMPT)
     request, [worker] = engine.add(PROMPT), engine.workers
-    with held(Client, "get") as reached:
-        engine.run(until=reached)
-    wait_until(lambda: all(future.done() for _, future in worker.connector._worker._loads))
-    if BY_MANAGER:
-        # This is what vLLM calls while it waits for the GPU.
-        assert worker.hooks.next_poll_time() is not None
-        worker.hooks.poll()
-        assert not worker.connector._worker._loads
+    post_forward, side = worker.hooks.post_forward, worker.connector._worker
+
+    def then_wait_for_the_gpu(*arguments):
+        output = post_forward(*arguments)
+        hold.close()
+        wait_until(lambda: all(future.done() for _, future in side._loads))
+        if BY_MANAGER:  # This is what vLLM calls meanwhile.
+            assert worker.hooks.next_poll_time() is not None
+            worker.hooks.poll()
+            assert not side._loads
+        return output
+
+    with ExitStack() as hold:
+        engine.run(until=hold.enter_context(held(Client, "get")))
+        with patch.object(worker.hooks, "post_forward", then_wait_for_the_gpu):
+            engine.step()
     engine.run()
     assert engine.reused_by(request) == engine.counts["hit_tokens"] == 5 * BLOCK
 
