@@ -91,7 +91,9 @@ def fuzz_client_frames(draw):
     end, troubles = TcpClientEnd(NOWHERE), []
     if draw.one_in(2):
         end = ShmClientEnd("")
-        end._mapping = SimpleNamespace(view=memoryview(bytearray(ARENA_BYTES)))
+        end._mapping = SimpleNamespace(
+            view=memoryview(bytearray(ARENA_BYTES)), start_faulting=lambda: None
+        )
 
     class DrawnShardClient(ShardClient):
         transport = end.name
