@@ -5,15 +5,42 @@ import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
-from itertools import repeat
 from typing import Any, NamedTuple, Protocol
+
+from xxhash import xxh3_64_intdigest
 
 KEY_BYTES = 16
 _TOKEN_BYTES = 4
 _DOMAIN = b"kvstore keys v1"
 _PART_DOMAIN = b"kvstore part v1"
-_REMEMBERED_KEYS = 1 << 16
-_model_by_key: list[dict[bytes, str]] = [{}, {}]  # the newer first
+# A prompt is cut into runs, and a cluster keeps each run on one shard. The first runs are short, so
+# that prompts with the same opening do not fill one shard. The next are longer, so that a common
+# prompt needs few shards. The rest are short again, so that a long prefix spreads evenly.
+_FIRST_RUN_STARTS = (0, 512, 1024, 2048, 4096, 6144, 8192)
+_LATER_RUN_TOKENS = 1024
+
+
+class Key(bytes):
+    """A key that knows where it came from, which tells a cluster where to keep its block.
+
+    It equals the plain bytes, and those still find the block, with more round trips.
+    """
+
+    run: int
+    end_token: int
+    model: str
+
+
+def starts_a_run(start_token: int, block_tokens: int) -> bool:
+    """Returns whether the block that begins at this token is the first of a run."""
+    if start_token > _FIRST_RUN_STARTS[-1]:
+        return start_token % _LATER_RUN_TOKENS < block_tokens
+    return any(0 <= start_token - start < block_tokens for start in _FIRST_RUN_STARTS)
+
+
+def run_named_by(first_key: bytes) -> int:
+    """Returns a 32-bit number for a run. It is never 0, which stands for no run."""
+    return xxh3_64_intdigest(first_key) & 0xFFFFFFFF or 1
 
 
 class Media(NamedTuple):
@@ -70,13 +97,26 @@ class Namespace:
 
         key = after[-1] if after else sha256(root).digest()[:KEY_BYTES]
         keys = list(after)
+        run, end_token = self._end_of(after)
         step = self.block_tokens * _TOKEN_BYTES
         for start in range(0, len(tokens) - step + 1, step):
             content = tokens[start : start + step] + media_by_block.get(len(keys), b"")
-            key = sha256(key + content).digest()[:KEY_BYTES]
+            key = Key(sha256(key + content).digest()[:KEY_BYTES])
+            if starts_a_run(end_token, self.block_tokens):
+                run = run_named_by(key)
+            end_token += self.block_tokens
+            key.run, key.end_token, key.model = run, end_token, self.model
             keys.append(key)
-        _remember(keys[len(after) :], self.model)
         return keys
+
+    def _end_of(self, chain: Sequence[bytes]) -> tuple[int, int]:
+        """Returns the run of the chain's last block, and the number of tokens in the chain."""
+        if chain and isinstance(last := chain[-1], Key):
+            return last.run, last.end_token
+        for index in reversed(range(len(chain))):
+            if starts_a_run(index * self.block_tokens, self.block_tokens):
+                return run_named_by(chain[index]), len(chain) * self.block_tokens
+        return 0, 0
 
     def _pack_media(self, media: Iterable[tuple[int, bytes | str]]) -> dict[int, bytes]:
         by_block: dict[int, bytes] = {}
@@ -92,20 +132,6 @@ class Namespace:
         return by_block
 
 
-def model_of(key: bytes) -> str | None:
-    """Returns the model's name if this process derived the key recently, and None otherwise.
-
-    `Client.put` is given only keys, and uses this to label its blocks for `kvstore purge`.
-    """
-    return next(filter(None, (models.get(key) for models in _model_by_key)), None)
-
-
-def _remember(keys: list[bytes], model: str) -> None:
-    if len(_model_by_key[0]) > _REMEMBERED_KEYS:
-        _model_by_key[:] = {}, _model_by_key[0]
-    _model_by_key[0].update(zip(keys, repeat(model)))
-
-
 def part_keys(keys: Sequence[bytes], parts: Sequence[str]) -> list[bytes]:
     """Returns the keys of blocks that are stored in named parts, such as one for each KV head.
 
@@ -114,9 +140,16 @@ def part_keys(keys: Sequence[bytes], parts: Sequence[str]) -> list[bytes]:
     if not parts:
         return list(keys)
     names = [_pack_field(part) for part in parts]
-    return [
-        sha256(_PART_DOMAIN + key + name).digest()[:KEY_BYTES] for key in keys for name in names
-    ]
+    pieces: list[bytes] = []
+    for key in keys:
+        origin = vars(key) if isinstance(key, Key) else None
+        for name in names:
+            piece = sha256(_PART_DOMAIN + key + name).digest()[:KEY_BYTES]
+            if origin:
+                piece = Key(piece)
+                piece.__dict__ = origin  # Sharing it halves the time and the memory.
+            pieces.append(piece)
+    return pieces
 
 
 def _pack_tokens(token_ids: Sequence[int] | _Array) -> bytes:

@@ -11,6 +11,7 @@ from kvstore.store import views as v
 from kvstore.store.disk.spec import DiskSpec
 from kvstore.store.disk.tier import DiskTier
 from kvstore.store.tiered_store import TieredStore
+from kvstore.wire.packed import runs_of
 from support import MIB, payload, wait_until
 
 
@@ -75,7 +76,7 @@ class Rig:
         put = self.tiered.reserve(b"".join(keys), sizes, parent, 60, max_wait_s)
         content = b"".join(payload(keys[at], sizes[at]) for at in put.reservation.positions)
         v.scatter(memoryview(bytearray(content)), v.at(self.arena, put.reservation.extents))
-        return self.tiered.commit(put, np.zeros(len(keys), np.uint64))
+        return self.tiered.commit(put, np.zeros(len(keys), np.uint64), runs_of(keys))
 
     def store(self, keys, size):
         assert self.put(keys, size) == len(keys)

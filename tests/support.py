@@ -58,6 +58,11 @@ def checked_get(cache, keys, size, **arguments):
     return count
 
 
+def ranking(policy, blocks):
+    slots = np.array(blocks, np.int64)
+    return slots[np.lexsort(policy.sort_keys(slots))].tolist()
+
+
 def status(shard, token=""):
     reply = control.read_status(Address.parse(shard.address), 20, control.Credentials(token))
     assert reply.pool.free_bytes + reply.pool.used_bytes == reply.pool.capacity_bytes

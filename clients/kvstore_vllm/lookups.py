@@ -144,7 +144,7 @@ class Lookups:
         places = {n: self._checkpoints.at(request, keys, n) for n in range(len(keys), 0, -1)}
         first_pieces = {n: self._first_piece(prefix.space, place) for n, place in places.items()}
         asked = list(filter(None, first_pieces.values()))
-        if not places or (present := self._client.present(asked)) is None:
+        if not places or (present := self._client.present(asked, by_key_too=False)) is None:
             return 0
         absent = {piece for piece, is_there in zip(asked, present, strict=True) if not is_there}
         candidates = (n for n, piece in first_pieces.items() if piece not in absent)

@@ -1,7 +1,7 @@
 """Shards with their own policy code, told what a shard would tell it, over blocks of one size."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress, islice
 
 import numpy as np
@@ -10,14 +10,25 @@ from kvstore.analysis.replicas import Step
 from kvstore.base.arrays import Flags
 from kvstore.base.rendezvous import RendezvousHash
 from kvstore.eviction.policy import Arrival, Cause, Policy, Use, has_room
-from kvstore.keys import KEY_BYTES
+from kvstore.keys import KEY_BYTES, run_named_by, starts_a_run
 from kvstore.wire import shard_pb2 as pb
-
-_BLOCKS_PER_RANGE = 1024
 
 
 def keys_of(blocks: Sequence[int]) -> bytes:
     return b"".join([block.to_bytes(KEY_BYTES, "little") for block in blocks])
+
+
+def runs_of_blocks(chains: Iterable[Sequence[int]], block_tokens: int) -> dict[int, int]:
+    """Returns the run of each block, as `Namespace.keys` would give it."""
+    runs: dict[int, int] = {}
+    for chain in chains:
+        run = 0
+        for position, block in enumerate(chain):
+            if block not in runs:
+                is_first = starts_a_run(position * block_tokens, block_tokens)
+                runs[block] = run_named_by(keys_of([block])) if is_first else run
+            run = runs[block]
+    return runs
 
 
 def shard_ids(count: int) -> list[str]:
@@ -31,14 +42,24 @@ class ClusterModel:
     """
 
     def __init__(
-        self, make_policy: Callable[[], Policy], capacity_blocks: int, shards: int, reports: bool
+        self,
+        make_policy: Callable[[], Policy],
+        capacity_blocks: int,
+        shards: int,
+        reports: bool,
+        runs: Mapping[int, int],
     ) -> None:
+        """`runs` has the run of every block. One shard needs none."""
         self._shards = [_Shard(make_policy(), capacity_blocks // shards) for _ in range(shards)]
         self._reports = reports
         members = [pb.Member(id=name, weight=1) for name in shard_ids(shards)]
-        self._placement = RendezvousHash(members, 1)
-        # Owners are computed for a whole range of blocks at once, which is far quicker.
-        self._owners_by_range: dict[int, list[_Shard]] = {}
+        ranks = RendezvousHash(members, 1).rank(b"", 1, np.fromiter(runs.values(), np.uint32))
+        owners = [self._shards[index] for index in ranks[:, 0].tolist()]
+        self._owners: dict[int, _Shard] = dict(zip(runs, owners, strict=True))
+
+    @property
+    def held_blocks(self) -> list[int]:
+        return [len(shard.slots) for shard in self._shards]
 
     @property
     def written_blocks(self) -> int:
@@ -78,6 +99,8 @@ class ClusterModel:
             shard.policy.read([shard.slots[block] for block in own])
 
     def put(self, blocks: Sequence[int], ancestors: Sequence[int], checkpoint: bool) -> None:
+        if checkpoint:  # Its keys are parts of its anchor's.
+            self._owners.update(dict.fromkeys(blocks, self._owner(ancestors[-1])))
         for shard, (own, _) in self._split(list(blocks)).items():
             # As the client does, this names the nearest ancestor that the shard owns.
             parent = next((each for each in reversed(ancestors) if self._owner(each) is shard), 0)
@@ -88,14 +111,8 @@ class ClusterModel:
                 shard.policy.touch([shard.slots[block] for block in own])
 
     def _owner(self, block: int) -> "_Shard":
-        if len(self._shards) == 1:
-            return self._shards[0]
-        number, offset = divmod(block, _BLOCKS_PER_RANGE)
-        if number not in self._owners_by_range:
-            first = number * _BLOCKS_PER_RANGE
-            ranks = self._placement.rank(keys_of(range(first, first + _BLOCKS_PER_RANGE)), 1)
-            self._owners_by_range[number] = [self._shards[each] for each in ranks[:, 0].tolist()]
-        return self._owners_by_range[number][offset]
+        """A checkpoint's piece that was never stored has no owner, and any shard lacks it."""
+        return self._owners.get(block, self._shards[0])
 
     def _split(self, blocks: list[int]) -> dict["_Shard", tuple[list[int], list[int]]]:
         """Each shard's blocks, and their positions."""

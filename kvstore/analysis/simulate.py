@@ -11,7 +11,7 @@ from kvstore.analysis import SHARD_POLICIES
 from kvstore.analysis.baselines import Arc, LazyLru, Optimum
 from kvstore.analysis.hybrid import BlockStore, Checkpoints, HybridEngine
 from kvstore.analysis.replicas import Fleet, Step, play
-from kvstore.analysis.shard_model import ClusterModel
+from kvstore.analysis.shard_model import ClusterModel, runs_of_blocks
 from kvstore.analysis.trace import BLOCK_TOKENS, Request
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
@@ -56,6 +56,8 @@ class Simulation:
         blocks = {block for request in trace for block in request.chain}
         self.distinct_blocks, self._highest_block = len(blocks), max(blocks, default=0)
         self._shards = shards
+        chains = (request.chain for request in trace) if shards > 1 else ()
+        self.runs = runs_of_blocks(chains, block_tokens)
         self._block_tokens = block_tokens
         self._replicas_cache = fleet.replica_blocks > 0
 
@@ -64,7 +66,9 @@ class Simulation:
         if policy in SHARD_POLICIES:
             clustered = self._shards > 1
             make_policy = TailFirstLru if policy == "lru" else partial(HitDensityPolicy, clustered)
-            cluster = ClusterModel(make_policy, tier_blocks, self._shards, self._replicas_cache)
+            cluster = ClusterModel(
+                make_policy, tier_blocks, self._shards, self._replicas_cache, self.runs
+            )
             return self.run_hybrid_on(cluster) if self._checkpoints.blocks else self.run_on(cluster)
         if self._checkpoints.blocks:
             raise ValueError(f"the policy {policy} cannot be simulated with checkpoints")

@@ -2,7 +2,7 @@
  *
  * A dict waits for one cache miss after another, so it slows down as it grows. Here the buckets
  * of later keys are prefetched. A bucket is a 32-bit hash above a 32-bit slot, or 0 when empty.
- * index.py owns the memory and keeps the table at most half full. */
+ * key_index.py owns the memory and never lets the table fill. */
 #include <Python.h>
 #include <stdint.h>
 #include <string.h>

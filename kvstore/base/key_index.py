@@ -11,10 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstore.base import _table
-from kvstore.base.arrays import KEY, Numbers
+from kvstore.base.arrays import KEY, Flags, Numbers, widened
 from kvstore.keys import KEY_BYTES
 
 _FIRST_BUCKETS = 16
+# A table that is half full is replaced by a larger one. Each key that is published meanwhile does
+# this much of that work, so the old table is about three quarters full at the end.
+_CLEARED_BUCKETS_PER_KEY = 128
+_COPIED_SLOTS_PER_KEY = 4
+_LARGEST_TABLE_GROWN_AT_ONCE = 1 << 16
 
 
 class KeyIndex:
@@ -28,28 +33,35 @@ class KeyIndex:
         self._seed = secrets.randbits(64)
         self._buckets = np.zeros(_FIRST_BUCKETS, np.uint64)
         self.key_by_slot = np.zeros(1, KEY)
+        self._published_by_slot: Flags = np.zeros(1, np.bool_)
         self._spare_slots = array("q")
-        self._next_slot = 1
+        # No slot from this one on has ever been claimed.
+        self.end_slot = 1
+        # The larger table that is being built, and how far that has come.
+        self._next_buckets: NDArray[np.uint64] | None = None
+        self._cleared_buckets = self._copied_slots = 0
         self.published = 0
 
     @property
     def claimed(self) -> int:
         """The number of slots in use, whether they are published or not."""
-        return self._next_slot - 1 - len(self._spare_slots)
+        return self.end_slot - 1 - len(self._spare_slots)
 
     def find(self, keys: bytes) -> Numbers:
         """Returns the slot of each key, or 0 if the key is not published."""
-        return self._probe(_table.FIND, keys, np.empty(len(keys) // KEY_BYTES, np.int64))
+        slots = np.empty(len(keys) // KEY_BYTES, np.int64)
+        _table.probe(_table.FIND, self._buckets, self.key_by_slot, self._seed, keys, slots)
+        return slots
 
     def claim(self, keys: NDArray[np.void]) -> Numbers:
         """Returns a new slot for each key. `find` does not see it until it is published."""
         kept = max(len(self._spare_slots) - len(keys), 0)
         reused = np.array(self._spare_slots[kept:], np.int64)
         del self._spare_slots[kept:]
-        fresh = np.arange(len(keys) - len(reused)) + self._next_slot
-        self._next_slot += len(fresh)
-        if self._next_slot > len(self.key_by_slot):
-            self.key_by_slot = np.resize(self.key_by_slot, 2 * self._next_slot)
+        fresh = np.arange(len(keys) - len(reused)) + self.end_slot
+        self.end_slot += len(fresh)
+        self.key_by_slot = widened(self.key_by_slot, self.end_slot)
+        self._published_by_slot = widened(self._published_by_slot, self.end_slot)
         slots = np.concatenate((reused, fresh))
         self.key_by_slot[slots] = keys
         return slots
@@ -59,13 +71,20 @@ class KeyIndex:
 
         A key that is published already keeps its old slot.
         """
-        self._grow(self.published + len(slots))
-        won: NDArray[np.bool_] = self._insert(slots) == slots
-        self.published += int(np.count_nonzero(won))
+        self._grow(len(slots))
+        won: NDArray[np.bool_] = self._change(_table.INSERT, self._buckets, slots) == slots
+        new = slots[won]
+        if self._copied_slots:
+            self._change(_table.INSERT, self._next_buckets, new)
+        self._published_by_slot[new] = True
+        self.published += len(new)
         return won
 
     def remove(self, slots: Numbers) -> None:
-        self._probe(_table.REMOVE, self.key_by_slot[slots], slots.copy())
+        self._change(_table.REMOVE, self._buckets, slots)
+        if self._copied_slots:
+            self._change(_table.REMOVE, self._next_buckets, slots)
+        self._published_by_slot[slots] = False
         self.published -= len(slots)
 
     def recycle(self, slots: Numbers) -> None:
@@ -74,18 +93,37 @@ class KeyIndex:
     def keys_of(self, slots: Numbers) -> bytes:
         return self.key_by_slot[slots].tobytes()
 
-    def published_slots(self) -> Numbers:
-        return self._buckets[self._buckets.nonzero()].astype(np.uint32).astype(np.int64)
+    def published_slots(self, among: slice = slice(0, None)) -> Numbers:
+        first: int = among.start
+        return self._published_by_slot[among].nonzero()[0] + first
 
-    def _grow(self, key_count: int) -> None:
-        if 2 * key_count > len(self._buckets):
-            slots = self.published_slots()
-            self._buckets = np.zeros(1 << (2 * key_count).bit_length(), np.uint64)
-            self._insert(slots)
+    def _grow(self, added_keys: int) -> None:
+        """Makes room for more keys. `find` uses the old table until the new one is complete."""
+        key_count = self.published + added_keys
+        while 2 * key_count > len(self._buckets):
+            if self._next_buckets is None:
+                self._next_buckets = np.empty(1 << (2 * key_count).bit_length(), np.uint64)
+            is_small = len(self._buckets) <= _LARGEST_TABLE_GROWN_AT_ONCE
+            at_once = is_small or 8 * key_count > 7 * len(self._buckets)
+            self._build(self._next_buckets, self.end_slot + key_count if at_once else added_keys)
+            if not at_once:
+                return
 
-    def _insert(self, slots: Numbers) -> Numbers:
-        return self._probe(_table.INSERT, self.key_by_slot[slots], slots.copy())
+    def _build(self, buckets: NDArray[np.uint64], key_count: int) -> None:
+        """Clears the new table first, or the first inserts would fault in all of its pages."""
+        if (first := self._cleared_buckets) < len(buckets):
+            self._cleared_buckets += _CLEARED_BUCKETS_PER_KEY * key_count
+            buckets[first : self._cleared_buckets] = 0
+            return
+        step = slice(self._copied_slots, self._copied_slots + _COPIED_SLOTS_PER_KEY * key_count)
+        self._change(_table.INSERT, buckets, self.published_slots(step))
+        self._copied_slots = step.stop
+        if self._copied_slots >= self.end_slot:
+            self._buckets, self._next_buckets = buckets, None
+            self._cleared_buckets = self._copied_slots = 0
 
-    def _probe(self, action: int, keys: bytes | NDArray[np.void], slots: Numbers) -> Numbers:
-        _table.probe(action, self._buckets, self.key_by_slot, self._seed, keys, slots)
-        return slots
+    def _change(self, action: int, buckets: NDArray[np.uint64] | None, slots: Numbers) -> Numbers:
+        assert buckets is not None
+        found = slots.copy()
+        _table.probe(action, buckets, self.key_by_slot, self._seed, self.key_by_slot[slots], found)
+        return found

@@ -16,6 +16,10 @@ _MODEL_MASK = (1 << MODEL_BITS) - 1
 # In a label, this means that the writer named no model, so every purge removes the block. In a
 # purge, it means all models.
 ANY_MODEL = 0
+# A clock gains or loses at most this fraction of the elapsed time to follow another.
+_MAX_DRIFT = 0.01
+# A later label is false, and a purge up to it would leave no room for the times of new labels.
+_NO_CLOCK_IS_PAST_MS = (1 << 64 - MODEL_BITS) - (1 << 33)
 
 
 def model_tag(name: str | None) -> int:
@@ -29,16 +33,41 @@ def models_of(labels: Labels) -> Labels:
 
 
 class Clock:
-    """The wall clock that labels and purges use. `Membership` keeps it in step with Redis's.
+    """The time that labels, purges and ages use. It never steps, whatever a wall clock does.
 
-    All shards of a cluster thus agree on which blocks are older than a purge.
+    It starts at this host's time and then counts elapsed time. In a cluster it follows Redis's
+    clock, and for a backing store it follows that store's. Readers need no lock.
     """
 
     def __init__(self) -> None:
-        self.offset_ms = 0
+        self._offset_ms = time.time() * 1000 - _elapsed_ms()
+        self._followed_at_ms: float | None = None
+        self._newest_label_ms = 0
 
     def now_ms(self) -> int:
-        return time.time_ns() // 1_000_000 + self.offset_ms
+        return int(_elapsed_ms() + self._offset_ms)
+
+    def now_us(self) -> int:
+        return int((_elapsed_ms() + self._offset_ms) * 1000)
+
+    def follow(self, reference_ms: float) -> None:
+        """Takes the first reading of another clock as it is, and only drifts towards later ones."""
+        elapsed_ms = _elapsed_ms()
+        error_ms = reference_ms - elapsed_ms - self._offset_ms
+        if self._followed_at_ms is not None:
+            most_ms = (elapsed_ms - self._followed_at_ms) * _MAX_DRIFT
+            error_ms = min(max(error_ms, -most_ms), most_ms)
+        self._offset_ms += error_ms
+        self._followed_at_ms = elapsed_ms
+
+    def note_label(self, label: int) -> None:
+        """Notes a label in use. It may come from a run or a host whose clock was ahead of ours."""
+        if self._newest_label_ms < (time_ms := label >> MODEL_BITS) < _NO_CLOCK_IS_PAST_MS:
+            self._newest_label_ms = time_ms
+
+    def latest_ms(self) -> int:
+        """Returns a time that no label in use is later than. A purge must reach that far."""
+        return max(self.now_ms(), self._newest_label_ms)
 
 
 class Retention:
@@ -51,9 +80,15 @@ class Retention:
 
     def __init__(self, ttl_s: float | None = None, clock: Clock | None = None) -> None:
         self.ttl_s = ttl_s
-        self._clock = clock or Clock()
+        self.clock = clock or Clock()
         self._until_ms_by_model: dict[int, int] = {}
         self._last_purge_ms = 0
+        self.purges = self.swept_purges = 0
+
+    @property
+    def has_unswept(self) -> bool:
+        """Whether the tiers may still list purged blocks, which they must then hide."""
+        return self.purges != self.swept_purges
 
     def purge(self, model: int, until_ms: int) -> bool:
         """Purges the model's blocks stored up to `until_ms`. Returns False if they already were."""
@@ -61,13 +96,14 @@ class Retention:
             return False
         self._last_purge_ms = max(self._last_purge_ms, until_ms)
         self._until_ms_by_model = self._until_ms_by_model | {model: until_ms}
+        self.purges += 1
         return True
 
     def label(self, model: int) -> int:
         """Returns the label for a new block, which no purge known so far covers."""
-        return (
-            max(self._clock.now_ms(), self._last_purge_ms + 1) << MODEL_BITS | model & _MODEL_MASK
-        )
+        time_ms = max(self.clock.now_ms(), self._last_purge_ms + 1)
+        self.clock.note_label(label := time_ms << MODEL_BITS | model & _MODEL_MASK)
+        return label
 
     def is_purged(self, labels: Labels) -> Flags:
         purged = np.zeros(len(labels), np.bool_)
@@ -82,9 +118,13 @@ class Retention:
         """Returns which labels are purged or have expired."""
         dead = self.is_purged(labels)
         if self.ttl_s:
-            expired_ms = max(self._clock.now_ms() - int(self.ttl_s * 1000), 0)
+            expired_ms = max(self.clock.now_ms() - int(self.ttl_s * 1000), 0)
             dead |= labels < _first_label_after(expired_ms)
         return dead
+
+
+def _elapsed_ms() -> float:
+    return time.monotonic() * 1000
 
 
 def _first_label_after(time_ms: int) -> np.uint64:

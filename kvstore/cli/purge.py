@@ -45,6 +45,11 @@ def purge(
         ):
             if shards:
                 click.echo(f"{state}: {', '.join(shards)}")
+    if reply.unrecorded and reply.shared:
+        raise click.ClickException(
+            "the backing store may still have these blocks, and the shard has no disk to record "
+            "the purge on, so a restart could bring them back. Run this again until it succeeds"
+        )
     if not reply.shared:
         raise click.ClickException(
             "Redis is out of reach, so the other shards serve these blocks until it is back"

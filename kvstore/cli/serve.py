@@ -23,11 +23,21 @@ from kvstore.wire.address import DEFAULT_ADDRESS
 if TYPE_CHECKING:
     from kvstore.shard.server import Shard
 
-_DISK = click.types.convert_type(DiskSpec.parse)
-_DISK.envvar_list_splitter = ","  # type: ignore[misc]  # a folder's name may hold spaces
 _SIZE = {"type": parse_size, "metavar": "SIZE"}
 _TIME = {"type": parse_duration, "metavar": "TIME"}
 _log = logging.getLogger("kvstore.shard")
+
+
+class _Disk(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """A value of --disk. In the variable, commas part the values, as a name may hold spaces."""
+
+    name = "disk"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        return click.types.convert_type(DiskSpec.parse).convert(value, param, ctx)
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [part for part in rv.split(",") if part.strip()]
 
 
 def _name(text: str) -> str:
@@ -87,7 +97,7 @@ _PLACE = {"type": lambda text: _name(text).lower(), "metavar": "NAME"}
 @option(
     "--disk",
     "disks",
-    type=_DISK,
+    type=_Disk(),
     multiple=True,
     metavar="DIR:SIZE",
     help="Keep blocks in this folder too, across restarts. Repeat it for each drive.",
@@ -108,6 +118,12 @@ _PLACE = {"type": lambda text: _name(text).lower(), "metavar": "NAME"}
 @option("--backing-region", **_PLACE, help="Where that is, for tenants that name regions.")
 @option("--redis", metavar="URL", help="Join the cluster that this Redis keeps.")
 @option(
+    "--redis-prefix",
+    type=_name,
+    metavar="NAME",
+    help="Sets this cluster apart from others that use the same Redis database.",
+)
+@option(
     "--id",
     "shard_id",
     type=_name,
@@ -122,6 +138,11 @@ _PLACE = {"type": lambda text: _name(text).lower(), "metavar": "NAME"}
 @option("--zone", **_PLACE, help="Copies of a block go to different zones.")
 @option("--region", **_PLACE, help="Where this shard is, for tenants that name regions.")
 @option("--copies", type=click.IntRange(1, 4), default=1, help="Shards that keep each block.")
+@option(
+    "--spare/--no-spare",
+    default=True,
+    help="With --disk and no --backing, keep a spare copy of each block on another shard's disk.",
+)
 @option("--handoff-rate", **_SIZE, default="256MiB", help="The most to send to shards a second.")
 @option(
     "--pod",

@@ -151,9 +151,7 @@ class Sampler:
     def _profiles(self) -> Sequence[pb.Profile]:
         if not self._fleet:
             return []
-        return (
-            ScatterGather(self._fleet).locate(pb.Locate(), Deadline.allowing(_TIMEOUT_S)).profiles
-        )
+        return ScatterGather(self._fleet).locate([], [], Deadline.allowing(_TIMEOUT_S)).profiles
 
     def _value(self, read_bytes: float) -> tuple[float, float]:
         values = [read_bytes * each for each in self._saved_s_per_byte.values()]

@@ -5,16 +5,18 @@ to.
 """
 
 import math
+import time
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvstore.base.arrays import Flags, Numbers
+from kvstore.base.arrays import Flags, Numbers, Runs
 from kvstore.base.labels import ANY_MODEL, Labels
 from kvstore.base.limits import MAX_LEASE_S
 from kvstore.client.buffers import Buffers
-from kvstore.client.shard_client import ShardClient
+from kvstore.client.shard_client import LateError, Question, ShardClient
 from kvstore.keys import KEY_BYTES
 from kvstore.transport.contract import ClientEnd
 from kvstore.wire import packed
@@ -35,7 +37,7 @@ class PutOrigin(NamedTuple):
     """What a put tells the shard about its blocks, besides their keys and sizes.
 
     A client gives the parent and the model. A shard that sends blocks to another gives their
-    `labels`.
+    `labels`, and may name a `destination`. `labels` and `runs` have an entry for each buffer.
     """
 
     parent: bytes = b""
@@ -43,6 +45,8 @@ class PutOrigin(NamedTuple):
     labels: Labels | None = None
     kind: "pb.PutKind.ValueType" = pb.NEW
     checkpoint: bool = False
+    runs: Runs | None = None
+    destination: "pb.Destination.ValueType" = pb.MEMORY
 
 
 def look_up(shard: ShardClient, keys: bytes, deadline: Deadline) -> int:
@@ -56,25 +60,32 @@ def look_up(shard: ShardClient, keys: bytes, deadline: Deadline) -> int:
     return shard.call(exchange, deadline)
 
 
-def probe(
-    shard: ShardClient, keys: bytes, other_keys: bytes, deadline: Deadline, were_read: bool = False
-) -> Flags | None:
-    """Returns whether the shard has each of `keys` and `other_keys`, or None if it did not answer.
+def ask_each(
+    requests: Mapping[ShardClient, pb.Request], answer: str, deadline: Deadline, wait_s: float
+) -> dict[ShardClient, pb.Reply]:
+    """Sends each shard its frame, and returns the replies that began to arrive within `wait_s`.
 
-    Only `keys` are added to the shard's lookup metrics.
+    No shard is waited for beyond the time at which it is passed over. All this happens on the
+    caller's thread, because waking another thread costs more than a small exchange.
     """
-    request = pb.Request(probe=pb.Probe(keys=keys, other_keys=other_keys, were_read=were_read))
-    present = None
+    questions: dict[ShardClient, Question] = {}
+    try:
+        for shard, request in requests.items():
+            own_wait_s = min(wait_s, shard.passed_over_at - time.monotonic())
+            if own_wait_s > 0 and (question := shard.ask(request, deadline, own_wait_s)):
+                questions[shard] = question
+        replies = {shard: shard.hear(questions.pop(shard), answer) for shard in list(questions)}
+        return {shard: reply for shard, reply in replies.items() if reply}
+    finally:
+        for pool, channel, _ in questions.values():
+            pool.give_back(channel, reusable=False)
 
-    def exchange(channel: Channel, end: ClientEnd) -> int:
-        nonlocal present
-        answer = channel.ask(request, "probed").probed.present
-        if len(answer) * KEY_BYTES != len(keys) + len(other_keys):
-            raise ProtocolError(f"the shard answered for {len(answer)} keys")
-        present = np.frombuffer(answer, np.uint8) != 0
-        return 0
 
-    shard.call(exchange, deadline)
+def probed(reply: pb.Reply | None, key_count: int) -> Flags | None:
+    """Returns which keys of a Probe the shard has, or None without a fitting reply."""
+    if not reply or len(reply.probed.present) != key_count:
+        return None
+    present: Flags = np.frombuffer(reply.probed.present, np.uint8) != 0
     return present
 
 
@@ -99,8 +110,12 @@ def read(
     positions: Numbers,
     deadline: Deadline,
     reported: bool = False,
+    wait_s: float | None = None,
 ) -> int:
-    """Fills the buffers at `positions`, and returns how many leading ones were filled."""
+    """Fills the buffers at `positions`, and returns how many leading ones were filled.
+
+    With `wait_s`, it gives up on a shard that has not begun to answer by then.
+    """
     sizes = buffers.sizes[positions]
     filled = 0
 
@@ -109,11 +124,7 @@ def read(
         nonlocal filled
         rest = sizes[filled:]
         if leased.HasField("mismatch"):
-            position = positions[filled + _at_most(leased.mismatch.position, len(rest) - 1)]
-            raise ValueError(
-                f"buffer {position} has {buffers.sizes[position]} bytes, "
-                f"but the stored block has {leased.mismatch.stored_bytes}"
-            )
+            raise _size_error(leased.mismatch, buffers, positions[filled:])
         if count := _at_most(leased.count, max(len(rest) - leased.more, 0)):
             extents = packed.unpack_extents(leased.extents, int(rest[:count].sum()))
             window = positions[filled : filled + count]
@@ -127,7 +138,13 @@ def read(
 
     def exchange(channel: Channel, end: ClientEnd) -> int:
         lease = pb.Lease(reported=reported, **_describe(keys, sizes, deadline))
-        leased = channel.ask(pb.Request(lease=lease), "leased").leased
+        if wait_s is None:
+            leased = channel.ask(pb.Request(lease=lease), "leased").leased
+        else:
+            channel.send(pb.Request(lease=lease))
+            if not channel.has_answer(min(wait_s, deadline.wait_s())):
+                raise LateError
+            leased = channel.expect("leased").leased
         while take(channel, end, leased):
             fetch_s = int(sizes[filled]) / SLOWEST_BYTES_PER_S
             channel.deadline = Deadline(deadline.ends_at, deadline.silence_s + fetch_s)
@@ -162,11 +179,16 @@ def write(
             model=origin.model,
             kind=origin.kind,
             checkpoint=origin.checkpoint,
+            destination=origin.destination,
             **_describe(packed.some_keys(keys, stored, most), sizes, deadline),
         )
         if origin.labels is not None:
             reserve.labels = origin.labels[offered].astype("<u8").tobytes()
+        if origin.runs is not None:
+            reserve.runs = origin.runs[offered].astype("<u4").tobytes()
         reserved = channel.ask(pb.Request(reserve=reserve), "reserved").reserved
+        if reserved.HasField("mismatch"):
+            raise _size_error(reserved.mismatch, buffers, offered)
         count = reserved.count
         if len(wanted := packed.unpack_positions(reserved.positions, len(sizes))):
             extents = packed.unpack_extents(reserved.extents, int(sizes[wanted].sum()))
@@ -182,12 +204,20 @@ def write(
         while going_on and stored < len(positions):
             count, going_on = offer(channel, end, most)
             stored, most = stored + count, max(2 * count, _KEYS_PER_ROUND)
-        if stored < len(positions):
+        if stored < len(positions) and origin.destination == pb.MEMORY:
             shard.errors.report("full", f"room for only {stored} of {len(positions)} blocks")
         return stored
 
     shard.call(exchange, deadline)
     return stored
+
+
+def _size_error(mismatch: pb.SizeMismatch, buffers: Buffers, positions: Numbers) -> ValueError:
+    position = positions[_at_most(mismatch.position, len(positions) - 1)]
+    return ValueError(
+        f"buffer {position} has {buffers.sizes[position]} bytes, "
+        f"but the stored block has {mismatch.stored_bytes}"
+    )
 
 
 def _describe(keys: bytes, sizes: Numbers, deadline: Deadline) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from kvstore.client.connection_pool import TRANSPORTS
 from kvstore.client.replica import Replica
 from kvstore.client.scatter_gather import ScatterGather
 from kvstore.client.scoring import Profile, Prompt, Score, describe, score
-from kvstore.keys import KEY_BYTES, Namespace, model_of
+from kvstore.keys import Namespace
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
 from kvstore.wire.control import Credentials
@@ -50,6 +50,7 @@ def connect(
     if not 0 < timeout_s <= MAX_LEASE_S:
         raise ValueError(f"timeout_s must be over 0 and at most {MAX_LEASE_S:g}, not {timeout_s}")
     seeds = address.split(",") if isinstance(address, str) else address
+    seeds = [seed for seed in seeds if seed.strip()]
     if not 1 <= len(seeds) <= MAX_SHARDS:
         raise ValueError(f"give from 1 to {MAX_SHARDS} addresses, not {len(seeds)}")
     token = (os.environ.get("KVSTORE_TOKEN", "") if token is None else token).strip()
@@ -93,7 +94,7 @@ class Client:
 
     def lookup(self, keys: Sequence[bytes], *, deadline_s: float | None = None) -> int:
         """Returns how many leading blocks are stored, and starts to fetch those below memory."""
-        return self._scatter_gather.look_up(pack_keys(keys), self._deadline(deadline_s))
+        return self._scatter_gather.look_up(keys, self._deadline(deadline_s))
 
     def get(
         self,
@@ -108,13 +109,12 @@ class Client:
         Pass `reported=True`, here and to `put`, if `Replica.use` reports this prompt. The tier then
         counts the prompt as one use and not two.
         """
-        packed_keys = pack_keys(keys)
         if isinstance(into, StreamedBuffers):
             buffers = into.pacing(deadline := self._deadline(deadline_s))
         else:
             buffers = as_buffers(into, len(keys), writable=True)
             deadline = self._deadline(deadline_s, buffers)
-        return self._scatter_gather.read(packed_keys, buffers, deadline, reported)
+        return self._scatter_gather.read(keys, buffers, deadline, reported)
 
     def put(
         self,
@@ -130,34 +130,33 @@ class Client:
         """Sends the blocks that the tier lacks, and says how many leading ones are now stored.
 
         `parent` is the key before the first, when a chain is stored in several calls. `model` is
-        the name for `kvstore purge`. It defaults to that of the Namespace that just made the keys.
+        the name for `kvstore purge`. It defaults to that of the Namespace that made the keys.
 
         `checkpoint` says that the blocks are pieces of the state that a model needs to continue
         after `parent`, such as recurrent state or an attention window. Put them after their chain,
         in one call or several. Eviction then treats the checkpoint and its prefix as one.
         """
-        packed_keys = pack_keys(keys)
         buffers = as_buffers(blocks, len(keys), writable=False)
         origin = calls.PutOrigin(
             parent=b"" if parent is None else pack_keys([parent]),
-            model=model_tag(model or model_of(packed_keys[:KEY_BYTES])),
+            model=model_tag(model or getattr(next(iter(keys), None), "model", None)),
             kind=pb.REPORTED if reported else pb.NEW,
             checkpoint=checkpoint,
         )
         deadline = self._deadline(deadline_s, buffers)
-        return self._scatter_gather.write(packed_keys, buffers, origin, deadline)
+        return self._scatter_gather.write(keys, buffers, origin, deadline)
 
     def present(
-        self, keys: Sequence[bytes], *, deadline_s: float | None = None
+        self, keys: Sequence[bytes], *, deadline_s: float | None = None, by_key_too: bool = True
     ) -> list[bool] | None:
         """Returns whether each block is stored, or None while no shard answers.
 
-        Unlike `lookup`, it fetches nothing into memory and is not counted in the hit rate.
+        Unlike `lookup`, it fetches nothing into memory and is not counted in the hit rate. Pass
+        `by_key_too=False` if the blocks are only ever stored under keys that know their runs, and
+        a cluster then asks fewer shards about the missing ones.
         """
-        packed_keys, deadline = pack_keys(keys), self._deadline(deadline_s)
-        present = (
-            self._scatter_gather.present(packed_keys, deadline).tolist() if packed_keys else []
-        )
+        deadline = self._deadline(deadline_s)
+        present: list[bool] = self._scatter_gather.present(keys, deadline, by_key_too).tolist()
         return present if self.transport else None
 
     def replica(
@@ -177,7 +176,7 @@ class Client:
 
     def replicas(self, *, deadline_s: float | None = None) -> list[Profile]:
         """Returns the profiles of the replicas that are reporting to the tier."""
-        located = self._scatter_gather.locate(pb.Locate(), self._deadline(deadline_s))
+        located = self._scatter_gather.locate([], [], self._deadline(deadline_s))
         return list(map(Profile.of, located.profiles))
 
     def score(

@@ -6,12 +6,14 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Self, TypeVar
 
 import numpy as np
 
-from kvstore.base.arrays import Numbers
+from kvstore.base.arrays import Numbers, Runs
 from kvstore.base.limits import MAX_SHARDS
 from kvstore.base.rendezvous import RendezvousHash
 from kvstore.client.shard_client import MAX_CALLS_AT_ONCE, ShardClient
@@ -19,11 +21,15 @@ from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials
 from kvstore.wire.deadline import Deadline
-from kvstore.wire.packed import ProtocolError
+from kvstore.wire.packed import ProtocolError, runs_of
 
 T = TypeVar("T")
 
 _ONE_MEMBER = RendezvousHash([pb.Member()], 1)
+# Other shards are asked once a shard has taken this many usual round trips, and at least this long.
+_ROUND_TRIPS_PER_WAIT, _MIN_WAIT_S = 10, 0.02
+# A topology that no shard has confirmed for this long gives way even to one that is dated earlier.
+_STALE_S = 5.0
 _views: "weakref.WeakSet[ClusterView]" = weakref.WeakSet()
 
 
@@ -39,20 +45,25 @@ class LiveShards:
     rendezvous: RendezvousHash
     # These shards are still moving blocks to their owners, and so may have any key.
     handing_off: list[int]
+    # This is False while the cluster has a shard of a release that knows no runs.
+    places_runs: bool
 
     @classmethod
-    def single(cls, shard: ShardClient) -> Self:
-        return cls([shard], _ONE_MEMBER, [])
+    def single(cls, shard: ShardClient, places_runs: bool = True) -> Self:
+        return cls([shard], _ONE_MEMBER, [], places_runs)
 
     @property
     def is_single(self) -> bool:
         return len(self.clients) == 1
 
-    def split_by_owner(self, keys: np.ndarray) -> dict[ShardClient, Numbers]:
+    def runs_of(self, keys: Sequence[bytes]) -> Runs:
+        return runs_of(keys) if self.places_runs else np.zeros(len(keys), np.uint32)
+
+    def split_by_owner(self, keys: np.ndarray, runs: Runs) -> dict[ShardClient, Numbers]:
         """Returns the positions of the keys that each shard owns, for the shards that own any."""
         if self.is_single:
             return {self.clients[0]: np.arange(len(keys))} if len(keys) else {}
-        owners = self.rendezvous.rank(keys.tobytes(), self.rendezvous.copies)
+        owners = self.rendezvous.rank(keys.tobytes(), self.rendezvous.copies, runs)
         return {
             self.clients[index]: (owners == index).any(axis=1).nonzero()[0]
             for index in np.unique(owners).tolist()
@@ -78,6 +89,7 @@ class ClusterView:
         self.topology = pb.Topology()
         self._members: list[tuple[pb.Member, ShardClient]] = []
         self._closed = False
+        self._confirmed_at = 0.0
         # The last result of `live_shards`, after the members that it is for and which were up.
         self._cached: tuple[object, list[bool], LiveShards] | None
         self._seeds = [
@@ -113,11 +125,19 @@ class ClusterView:
                     if seed.transport:
                         return alone
             return self._seeds_alone[0]
-        up = [bool(shard.transport) for _, shard in members]
+        now = time.monotonic()
+        up = [bool(shard.transport) and now < shard.passed_over_at for _, shard in members]
+        if not any(up):
+            up = [bool(shard.transport) for _, shard in members]
         cached = self._cached
         if not (cached and cached[0] is members and cached[1] == up):
             cached = self._cached = members, up, self._arrange(members, up)
         return cached[2]
+
+    def usual_wait_s(self) -> float:
+        """Returns how long a shard may take to answer before it counts as late."""
+        usual_s = median_low([shard.round_trip_s for _, shard in self._members] or [0.0])
+        return max(_ROUND_TRIPS_PER_WAIT * usual_s, _MIN_WAIT_S)
 
     def run_parallel(self, tasks: Iterable[Callable[[], T]]) -> list[T]:
         """Runs the first task on this thread and the others on the client's threads.
@@ -129,12 +149,14 @@ class ClusterView:
             return [task() for task in listed]
         futures = []
         try:
-            for task in listed[1:]:
-                futures.append(self._threads.submit(task))
-            first = listed[0]()
+            # Once the main thread has returned, Python starts no more tasks on other threads.
+            with suppress(RuntimeError):
+                for task in listed[1:]:
+                    futures.append(self._threads.submit(task))
+            first, *last = [task() for task in (listed[0], *listed[1 + len(futures) :])]
         finally:
             wait(futures)
-        return [first, *(future.result() for future in futures)]
+        return [first, *(future.result() for future in futures), *last]
 
     def close(self) -> None:
         with self._lock:
@@ -161,8 +183,11 @@ class ClusterView:
             raise ProtocolError(f"the shard names a peer wrongly: {error}") from None
         with self._lock:
             lost = from_seed and not self.has_member_up()
-            if self._closed or not (lost or topology.as_of_ms >= self.topology.as_of_ms):
+            # Redis's clock, which dates topologies, may have stepped back.
+            stale = topology.as_of_ms and time.monotonic() - self._confirmed_at > _STALE_S
+            if self._closed or not (lost or stale or topology.as_of_ms >= self.topology.as_of_ms):
                 return
+            self._confirmed_at = time.monotonic()
             if topology.digest == self.topology.digest:
                 self.topology.as_of_ms = topology.as_of_ms
                 return
@@ -218,15 +243,19 @@ class ClusterView:
 
     def _arrange(self, members: list[tuple[pb.Member, ShardClient]], up: list[bool]) -> LiveShards:
         answering = [each for each, is_up in zip(members, up, strict=True) if is_up]
+        topology = self.topology
         if len(answering) < 2:
-            return LiveShards.single((answering or members)[0][1])
+            return LiveShards.single((answering or members)[0][1], topology.places_runs)
         answering.sort(key=lambda each: each[0].leaving)
         staying = [m for m, _ in answering if not m.leaving] or [m for m, _ in answering]
-        return LiveShards(
-            [shard for _, shard in answering],
-            RendezvousHash(staying, max(self.topology.copies, 1)),
-            [index for index, (m, _) in enumerate(answering) if m.handing_off or m.leaving],
-        )
+        unsettled = [
+            index
+            for index, (member, _) in enumerate(answering)
+            if member.leaving or (member.unsettled if topology.places_runs else member.handing_off)
+        ]
+        rendezvous = RendezvousHash(staying, max(topology.copies, 1), spares=topology.spare)
+        clients = [shard for _, shard in answering]
+        return LiveShards(clients, rendezvous, unsettled, topology.places_runs)
 
 
 def _after_fork() -> None:

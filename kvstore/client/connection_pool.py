@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import secrets
 import threading
 from collections.abc import Callable
 from typing import Self, TypeVar
@@ -36,6 +37,7 @@ class ConnectionPool:
     def __init__(self, end: ClientEnd, ticket: bytes) -> None:
         self.end = end
         self.ticket = ticket
+        self._client_id = secrets.randbits(64)
         self._lock = threading.Lock()
         self._open: set[Channel] = set()
         self._idle: list[Channel] = []
@@ -71,27 +73,37 @@ class ConnectionPool:
 
     def run(self, exchange: Exchange[T], deadline: Deadline) -> T:
         """Runs an exchange on an idle or new connection, which is reused only if all went well."""
-        with self._lock:
-            channel = self._idle.pop() if self._idle else None
-        fresh, finished = channel is None, False
-        if channel is None:
-            channel = open_channel(self.end.dial(deadline), deadline)
-            self._open.add(channel)
+        channel, finished = self.take(deadline), False
         try:
-            channel.deadline = deadline
-            if fresh:
-                hello = pb.Hello(ticket=self.ticket, ucx=self.end.name == "ucx")
-                channel.ask(pb.Request(hello=hello), "welcome")
-                self.end.greet(channel)
             result = exchange(channel, self.end)
             finished = True
             return result
         finally:
-            with self._lock:
-                if finished and not self._closed:
-                    self._idle.append(channel)
-                else:
-                    self._hang_up(channel)
+            self.give_back(channel, reusable=finished)
+
+    def take(self, deadline: Deadline) -> Channel:
+        """Returns an idle or new connection, which the caller must give back."""
+        with self._lock:
+            if self._idle:
+                self._idle[-1].deadline = deadline
+                return self._idle.pop()
+        channel = open_channel(self.end.dial(deadline), deadline)
+        self._open.add(channel)
+        try:
+            hello = pb.Hello(ticket=self.ticket, ucx=self.end.name == "ucx", client=self._client_id)
+            channel.ask(pb.Request(hello=hello), "welcome")
+            self.end.greet(channel)
+        except BaseException:
+            self.give_back(channel, reusable=False)
+            raise
+        return channel
+
+    def give_back(self, channel: Channel, reusable: bool) -> None:
+        with self._lock:
+            if reusable and not self._closed:
+                self._idle.append(channel)
+            else:
+                self._hang_up(channel)
 
     def ping(self, deadline: Deadline, known_digest: int = 0) -> pb.News:
         request = pb.Request(heartbeat=pb.Heartbeat(topology_digest=known_digest))

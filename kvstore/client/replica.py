@@ -197,8 +197,7 @@ class Replica:
             if time.monotonic() < self._resync_at:
                 return
             held = list(self._held)
-        keys = self._stored_keys(held)
-        positions_by_shard = shards.split_by_owner(keys)
+        keys, positions_by_shard = self._split(shards, held)
 
         def resync(shard: ShardClient) -> None:
             own = keys[positions_by_shard.get(shard, np.arange(0))]
@@ -220,8 +219,8 @@ class Replica:
                 shard: [] for shard in shards.clients if to_all
             }
             for number, change in enumerate(changes):
-                keys = self._stored_keys(change.blocks)
-                for shard, at in shards.split_by_owner(keys).items():
+                keys, positions_by_shard = self._split(shards, change.blocks)
+                for shard, at in positions_by_shard.items():
                     message = pb.Change(keys=keys[at].tobytes())
                     message.MergeFrom(change.message)
                     if message.kind == pb.Change.USED:
@@ -276,8 +275,14 @@ class Replica:
         if self._synced:
             self._view.run_parallel(partial(self._report, shard, []) for shard in self._synced)
 
-    def _stored_keys(self, blocks: list[bytes]) -> np.ndarray:
-        return np.frombuffer(b"".join(part_keys(blocks, self._parts)), KEY)
+    def _split(
+        self, shards: LiveShards, blocks: list[bytes]
+    ) -> tuple[np.ndarray, dict[ShardClient, Numbers]]:
+        """Returns the keys of the blocks' pieces, and the positions that each shard owns."""
+        keys = np.frombuffer(b"".join(part_keys(blocks, self._parts)), KEY)
+        return keys, shards.split_by_owner(
+            keys, shards.runs_of(blocks).repeat(self._parts_per_block)
+        )
 
     def _report_interval_s(self) -> float:
         return max(HEARTBEAT_S, len(self._clients) / HEARTBEATS_PER_S)

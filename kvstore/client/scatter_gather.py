@@ -1,25 +1,26 @@
 """Splits a call's keys over the shards, asks them all at once, and joins their answers."""
 
 import random
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from kvstore.base.arrays import KEY, Flags, Numbers
+from kvstore.base.arrays import KEY, Flags, Numbers, Runs
+from kvstore.base.rendezvous import run_starts
 from kvstore.client import calls
+from kvstore.client.block_search import NOT_FOUND, BlockSearch
 from kvstore.client.buffers import Buffers, HostBuffers, StreamedBuffers
 from kvstore.client.calls import PutOrigin
 from kvstore.client.cluster_view import ClusterView, LiveShards
 from kvstore.client.shard_client import ShardClient
-from kvstore.keys import KEY_BYTES
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.deadline import Deadline
-from kvstore.wire.packed import leading, split_keys
+from kvstore.wire.packed import leading, pack_keys
 
 # One exchange of a read: the shard, and the positions of the blocks that it is asked for.
 _Stream = tuple[ShardClient, Numbers]
 
-_NOT_FOUND = -1
 _GET_ROUNDS = 3
 _REMEMBERED_CHAINS = 1024
 _TWO_STREAMS_FROM_BYTES = 32 << 20
@@ -30,7 +31,7 @@ _random = random.SystemRandom()
 class ScatterGather:
     """Takes each call of a `Client` to the shards that own its keys. A lone shard owns them all.
 
-    Keys are assigned to shards one by one, so the blocks of a chain are scattered over the cluster.
+    Keys are assigned to shards run by run, so a chain lies in a few parts on different shards.
     A shard that fails counts as not having its blocks. Any thread may call this class. It has no
     lock, because its only state is a cache of hints for eviction, which a race can at worst lose.
     """
@@ -42,17 +43,15 @@ class ScatterGather:
         # each shard, and a put that continues the chain names that block as the parent.
         self._ancestors: dict[bytes, dict[ShardClient, bytes]] = {}
 
-    def look_up(self, keys: bytes, deadline: Deadline) -> int:
+    def look_up(self, keys: Sequence[bytes], deadline: Deadline) -> int:
         """Returns how many leading blocks are stored."""
-        shards = self._view.live_shards(deadline)
+        packed_keys, shards = pack_keys(keys), self._view.live_shards(deadline)
         if shards.is_single:
             # The shard has whole chains, so it can count them itself.
-            return calls.look_up(shards.clients[0], keys, deadline)
-        if not keys:
-            return 0
-        listed = np.frombuffer(keys, KEY)
-        holders = self._find(shards, listed, deadline, counted=True)
-        count = leading(holders != _NOT_FOUND)
+            return calls.look_up(shards.clients[0], packed_keys, deadline)
+        listed = np.frombuffer(packed_keys, KEY)
+        search = self._search(shards, listed, shards.runs_of(keys), deadline)
+        count = leading((holders := search.find_leading(counted=True)) != NOT_FOUND)
         if count and (last := listed[count - 1].tobytes()) not in self._ancestors:
             nearest = dict(zip(holders[:count].tolist(), range(count), strict=True))
             self._remember(
@@ -60,20 +59,29 @@ class ScatterGather:
             )
         return count
 
-    def present(self, keys: bytes, deadline: Deadline) -> Flags:
+    def present(self, keys: Sequence[bytes], deadline: Deadline, by_key_too: bool = True) -> Flags:
         """Returns whether each block is stored, without counting or fetching anything."""
-        shards = self._view.live_shards(deadline)
-        holders = self._find(shards, np.frombuffer(keys, KEY), deadline, counted=False)
-        present: Flags = holders != _NOT_FOUND
+        packed_keys, shards = pack_keys(keys), self._view.live_shards(deadline)
+        if shards.is_single:
+            request = pb.Request(probe=pb.Probe(other_keys=packed_keys))
+            reply = calls.ask(shards.clients[0], request, "probed", deadline)
+            found = calls.probed(reply, len(keys))
+            return np.zeros(len(keys), np.bool_) if found is None else found
+        listed = np.frombuffer(packed_keys, KEY)
+        search = self._search(shards, listed, shards.runs_of(keys), deadline)
+        present: Flags = search.find_all(by_key_too) != NOT_FOUND
         return present
 
-    def locate(self, request: pb.Locate, deadline: Deadline) -> pb.Located:
+    def locate(
+        self, keys: Sequence[bytes], replicas: Sequence[str], deadline: Deadline
+    ) -> pb.Located:
         """Returns which blocks are stored, and how many leading ones each replica holds.
 
         Each key's first owner is asked, and the answers are joined as if one shard had every key.
         """
-        shards, listed = self._view.live_shards(deadline), np.frombuffer(request.keys, KEY)
-        owners = shards.rendezvous.rank(request.keys, 1)[:, 0]
+        shards, listed = self._view.live_shards(deadline), np.frombuffer(pack_keys(keys), KEY)
+        runs = shards.runs_of(keys)
+        owners = shards.rendezvous.rank(listed.tobytes(), 1, runs)[:, 0]
         positions_by_shard = {
             index: (owners == index).nonzero()[0] for index in np.unique(owners).tolist()
         }
@@ -81,7 +89,7 @@ class ScatterGather:
             _random.randrange(len(shards.clients)): np.arange(0)
         }
         asked = (
-            (i, pb.Locate(keys=listed[at].tobytes(), replicas=request.replicas))
+            (i, pb.Locate(keys=listed[at].tobytes(), replicas=replicas))
             for i, at in positions_by_shard.items()
         )
         replies = self._view.run_parallel(
@@ -99,41 +107,57 @@ class ScatterGather:
             for name, most in held.items():
                 if (count := counts.get(name, 0)) < len(at):
                     held[name] = min(most, int(at[count]))
+        if not shards.is_single and len(rest := (present == 0).nonzero()[0]):
+            holders = self._search(shards, listed[rest], runs[rest], deadline).find_leading(False)
+            present[rest] = holders != NOT_FOUND
         return pb.Located(present=present.tobytes(), profiles=latest.values(), held=held.values())
 
-    def read(self, keys: bytes, buffers: Buffers, deadline: Deadline, reported: bool) -> int:
+    def read(
+        self, keys: Sequence[bytes], buffers: Buffers, deadline: Deadline, reported: bool
+    ) -> int:
         """Fills the buffers, and returns how many leading ones were filled.
 
-        Each block is first read from the shard that should have it. Only after a miss are the
-        other shards asked whether they have it.
+        Each block is first read from the shard that should have it. Only if that shard lacks it or
+        is late are the other shards asked whether they have it.
         """
-        shards, listed = self._view.live_shards(deadline), np.frombuffer(keys, KEY)
-        filled = np.zeros(len(listed), np.bool_)
-        streams = _first_streams(shards, keys, buffers)
+        listed, shards = np.frombuffer(pack_keys(keys), KEY), self._view.live_shards(deadline)
+        filled, wait_s = np.zeros(len(listed), np.bool_), None
+        if shards.is_single:
+            streams = _streams_from_one(shards.clients[0], buffers)
+        else:
+            runs, wait_s = shards.runs_of(keys), self._view.usual_wait_s()
+            sources = _preferred_shards(shards, listed, runs)
+            streams = _by_shard(shards, np.arange(len(listed)), sources)
+        read = partial(calls.read, buffers=buffers, deadline=deadline, reported=reported)
         for rounds_left in reversed(range(1 if shards.is_single else _GET_ROUNDS)):
             counts = self._view.run_parallel(
-                partial(calls.read, shard, listed[at].tobytes(), buffers, at, deadline, reported)
+                partial(read, shard, listed[at].tobytes(), positions=at, wait_s=wait_s)
                 for shard, at in streams
             )
             for (_, positions), count in zip(streams, counts, strict=True):
                 filled[positions[:count]] = True
             if not rounds_left or filled.all() or deadline.has_passed():
                 break
-            shards = self._view.live_shards(deadline)
+            shards, wait_s = self._view.live_shards(deadline), None
             wanted = (~filled).nonzero()[0]
-            holders = self._find(shards, listed[wanted], deadline, counted=False)
-            if not (count := leading(holders != _NOT_FOUND)):
+            holders = self._search(shards, listed[wanted], runs[wanted], deadline).find_leading(
+                False
+            )
+            if not (count := leading(holders != NOT_FOUND)):
                 break
             streams = _by_shard(shards, wanted[:count], holders[:count])
         return leading(filled)
 
-    def write(self, keys: bytes, buffers: Buffers, origin: PutOrigin, deadline: Deadline) -> int:
+    def write(
+        self, keys: Sequence[bytes], buffers: Buffers, origin: PutOrigin, deadline: Deadline
+    ) -> int:
         """Sends each block to all its owners, and returns how many leading ones are stored.
 
         If a shard fails, the blocks that it did not take are sent once more, to their new owners.
         """
-        shards, listed = self._view.live_shards(deadline), np.frombuffer(keys, KEY)
-        stored = np.zeros(len(listed), np.bool_)
+        listed, shards = np.frombuffer(pack_keys(keys), KEY), self._view.live_shards(deadline)
+        stored, runs = np.zeros(len(listed), np.bool_), shards.runs_of(keys)
+        origin = origin._replace(runs=runs)
         parents = self._ancestors.get(origin.parent, {})
 
         def send(positions_by_shard: dict[ShardClient, Numbers]) -> list[int]:
@@ -153,9 +177,9 @@ class ScatterGather:
                 stored[positions[:count]] = True
             return counts
 
-        positions_by_shard = shards.split_by_owner(listed)
+        positions_by_shard = shards.split_by_owner(listed, runs)
         counts = send(positions_by_shard)
-        if shards.is_single or not keys:
+        if shards.is_single or not len(listed):
             return leading(stored)
 
         ancestors, failed = dict(parents), np.zeros(len(listed), np.bool_)
@@ -165,40 +189,15 @@ class ScatterGather:
                 ancestors[shard] = listed[positions[count - 1]].tobytes()
         if failed.any() and not deadline.has_passed():
             again = failed.nonzero()[0]
-            new_owners = self._view.live_shards(deadline).split_by_owner(listed[again])
+            new_owners = self._view.live_shards(deadline).split_by_owner(listed[again], runs[again])
             send({shard: again[at] for shard, at in new_owners.items()})
-        self._remember(keys[-KEY_BYTES:], ancestors)
+        self._remember(listed[-1].tobytes(), ancestors)
         return leading(stored)
 
-    def _find(
-        self, shards: LiveShards, keys: np.ndarray, deadline: Deadline, counted: bool
-    ) -> Numbers:
-        """Returns the index of the best-ranked shard that has each key, or _NOT_FOUND.
-
-        A key's owners are asked, and so is the next shard in rank, which takes the puts while an
-        owner is down. Shards that are handing off are asked about every key. If `counted`, each
-        key's first owner adds it to the lookup metrics.
-        """
-        ranks = shards.rendezvous.rank(keys.tobytes(), shards.rendezvous.copies + 1)
-        asked: dict[int, tuple[Numbers, Numbers]] = {}
-        for index in {*np.unique(ranks).tolist(), *shards.handing_off}:
-            first = (ranks[:, 0] == index) & counted
-            others = (ranks == index).any(axis=1) | (index in shards.handing_off)
-            asked[index] = first.nonzero()[0], (others & ~first).nonzero()[0]
-        answers = self._view.run_parallel(
-            partial(
-                calls.probe, shards.clients[i], keys[at].tobytes(), keys[too].tobytes(), deadline
-            )
-            for i, (at, too) in asked.items()
-        )
-        holds = np.zeros((len(keys), len(shards.clients)), np.bool_)
-        for (index, positions), present in zip(asked.items(), answers, strict=True):
-            if present is not None:
-                holds[np.concatenate(positions), index] = present
-        holders: Numbers = np.where(holds.any(axis=1), holds.argmax(axis=1), _NOT_FOUND)
-        for column in ranks.T[::-1]:
-            holders = np.where(holds[np.arange(len(keys)), column], column, holders)
-        return holders
+    def _search(
+        self, shards: LiveShards, keys: np.ndarray, runs: Runs, deadline: Deadline
+    ) -> BlockSearch:
+        return BlockSearch(shards, keys, runs, deadline, self._view.usual_wait_s())
 
     def _remember(self, key: bytes, ancestors: dict[ShardClient, bytes]) -> None:
         if len(self._ancestors) >= _REMEMBERED_CHAINS:
@@ -206,12 +205,8 @@ class ScatterGather:
         self._ancestors[key] = ancestors
 
 
-def _first_streams(shards: LiveShards, keys: bytes, buffers: Buffers) -> list[_Stream]:
-    """Splits a read into the exchanges that run at the same time in its first round."""
+def _streams_from_one(shard: ShardClient, buffers: Buffers) -> list[_Stream]:
     positions = np.arange(len(buffers.sizes))
-    if not shards.is_single:
-        return _by_shard(shards, positions, _preferred_shards(shards, keys))
-    [shard] = shards.clients
     if not _worth_two_streams(shard, buffers):
         return [(shard, positions)]
     half = len(positions) // 2
@@ -222,14 +217,20 @@ def _by_shard(shards: LiveShards, positions: Numbers, holders: Numbers) -> list[
     return [(shards.clients[i], positions[holders == i]) for i in np.unique(holders).tolist()]
 
 
-def _preferred_shards(shards: LiveShards, keys: bytes) -> Numbers:
-    """Returns each block's first owner, or for a hot block a random shard that has a copy."""
-    preferred = shards.rendezvous.rank(keys, 1)[:, 0]
-    if any(shard.hot_copies for shard in shards.clients):
-        for position, key in enumerate(split_keys(keys)):
-            if copies := shards.clients[preferred[position]].hot_copies.get(key):
-                holders = shards.rendezvous.rank(key, copies)[0]
-                preferred[position] = _random.choice(holders.tolist())
+def _preferred_shards(shards: LiveShards, keys: np.ndarray, runs: Runs) -> Numbers:
+    """Returns each block's first owner, or the next shard in rank if that is late.
+
+    For a hot run, it returns a random one of the shards that have a copy.
+    """
+    ranks = shards.rendezvous.rank(keys.tobytes(), 2, runs)
+    is_late = np.array([shard.is_late for shard in shards.clients])
+    preferred: Numbers = np.where(is_late[ranks[:, 0]], ranks[:, -1], ranks[:, 0])
+    if any(shard.hot_runs for shard in shards.clients):
+        for at in run_starts(runs).tolist():
+            if hot := shards.clients[ranks[at, 0]].hot_runs.get(key := keys[at].tobytes()):
+                copies, blocks = hot
+                holders = shards.rendezvous.rank(key, max(copies, 1), runs[at : at + 1])[0]
+                preferred[at : at + blocks] = _random.choice(holders.tolist())
     return preferred
 
 

@@ -9,7 +9,8 @@ from kvstore.base.limits import MAX_KEYS_PER_CALL, MAX_PROFILE_BYTES, MAX_REPLIC
 from kvstore.keys import Namespace, part_keys
 from kvstore.wire import shard_pb2 as pb
 
-Locator = Callable[[pb.Locate], pb.Located]
+# It is given keys and the names of replicas, and answers as a lone shard does to a Locate.
+Locator = Callable[[Sequence[bytes], Sequence[str]], pb.Located]
 MAX_NAME_BYTES = 256
 
 
@@ -72,7 +73,7 @@ def score(locate: Locator, prompt: Prompt, names: Sequence[str]) -> list[Score]:
     tokens = len(prompt.token_ids)
     scores = {name: Score(name, False, 0, 0, tokens, 0.0) for name in names}
     names_by_namespace = defaultdict(list)
-    for message in locate(pb.Locate(replicas=names)).profiles:
+    for message in locate([], names).profiles:
         profile = Profile.of(message)
         scores[profile.name] = _estimate(message, tokens, 0, 0)
         names_by_namespace[profile.space, profile.parts].append(profile.name)
@@ -82,8 +83,7 @@ def score(locate: Locator, prompt: Prompt, names: Sequence[str]) -> list[Score]:
         keys = space.keys(prompt.token_ids, prompt.salt, prompt.adapter)
         parts_per_block = len(parts) or 1
         keys = keys[: MAX_KEYS_PER_CALL // parts_per_block]
-        request = pb.Locate(keys=b"".join(part_keys(keys, parts)), replicas=group)
-        located = locate(request)
+        located = locate(part_keys(keys, parts), group)
         for message, held in zip(located.profiles, located.held, strict=False):
             local = held // parts_per_block
             stored = (located.present + b"\0").find(0, local * parts_per_block) // parts_per_block

@@ -1,16 +1,19 @@
 """Keeps a client connected to one shard, behind a circuit breaker."""
 
 import logging
+import math
 import random
 import threading
 import time
-from typing import Protocol
+from itertools import repeat
+from typing import NamedTuple, Protocol
 
 from kvstore.client.connection_pool import ConnectionPool, Exchange
 from kvstore.client.error_reporter import ErrorReporter, cause_of
 from kvstore.transport.tcp import TcpClientEnd
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
+from kvstore.wire.channel import Channel
 from kvstore.wire.control import Credentials, RefusedError, sign_in
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import split_keys
@@ -20,8 +23,22 @@ HEARTBEAT_S = 1.0
 RETRY_S = 0.1
 # One client sends at most this many heartbeats a second, to all shards together.
 HEARTBEATS_PER_S = 16
+# A shard of a cluster that has been late for this fraction of the timeout is passed over.
+_PASS_OVER_FRACTION = 0.25
 
 _log = logging.getLogger("kvstore.client")
+
+
+class LateError(TimeoutError):
+    """A shard has not begun to answer in the time after which another shard is asked."""
+
+
+class Question(NamedTuple):
+    """A frame that `ShardClient.ask` has sent, whose reply is due by `until`."""
+
+    pool: ConnectionPool
+    channel: Channel
+    until: float
 
 
 class TopologyWatcher(Protocol):
@@ -33,6 +50,8 @@ class TopologyWatcher(Protocol):
 
     def has_member_up(self) -> bool: ...
 
+    def usual_wait_s(self) -> float: ...
+
 
 class ShardClient:
     """Runs exchanges with one shard, for a client's calls or for another shard's hand-off.
@@ -40,6 +59,9 @@ class ShardClient:
     A failed exchange opens the breaker, and calls then miss at once. A monitor thread signs in,
     sends heartbeats and closes the breaker again, so no caller waits for a shard that is known to
     be in trouble. The lock guards the start of that thread and the opening of the breaker.
+
+    In a cluster, a shard that answers far later than the others is *late*, and calls ask other
+    shards first. If that lasts, it is passed over as if it were down. A quick heartbeat ends both.
 
     A `seed` that turns out to be in a cluster carries no calls. It is used only to find the
     members, at first and whenever none of them answers.
@@ -57,8 +79,10 @@ class ShardClient:
         self.address = address
         self.timeout_s = timeout_s
         self.errors = ErrorReporter(address)
-        # For each hot block that this shard owns, the number of shards that have a copy.
-        self.hot_copies: dict[bytes, int] = {}
+        self.max_late_s = timeout_s * _PASS_OVER_FRACTION
+        self.round_trip_s = 0.0
+        # By the first key of each hot run of this shard: how many shards have how many blocks.
+        self.hot_runs: dict[bytes, tuple[int, int]] = {}
         self._wanted_transport = transport
         self._credentials = credentials
         self._watcher = watcher
@@ -70,6 +94,40 @@ class ShardClient:
     def transport(self) -> str | None:
         pool = self._pool
         return pool.end.name if pool and not self._breaker_open else None
+
+    @property
+    def is_late(self) -> bool:
+        return self.passed_over_at < math.inf
+
+    def ask(self, request: pb.Request, deadline: Deadline, wait_s: float) -> Question | None:
+        """Sends a frame without waiting for the reply. The caller passes the result to `hear`."""
+        if (pool := self._pool) is None or self._breaker_open:
+            self.errors.count("breaker_open")
+            return None
+        until, channel = min(time.monotonic() + wait_s, deadline.ends_at), None
+        try:
+            channel = pool.take(Deadline(until, wait_s))
+            channel.send(request)
+        except OSError as error:
+            if channel:
+                pool.give_back(channel, reusable=False)
+            self._note_failure(LateError() if isinstance(error, TimeoutError) else error, deadline)
+            return None
+        channel.deadline = deadline
+        return Question(pool, channel, until)
+
+    def hear(self, question: Question, answer: str) -> pb.Reply | None:
+        """Returns the reply to `ask`, or None if the shard was late or failed."""
+        (pool, channel, until), reply = question, None
+        try:
+            if not channel.has_answer(until - time.monotonic()):
+                raise LateError
+            reply = channel.expect(answer)
+        except OSError as error:
+            self._note_failure(error, channel.deadline, is_short=channel.deadline.has_passed())
+        finally:
+            pool.give_back(channel, reusable=reply is not None)
+        return reply
 
     def call(self, exchange: Exchange[int], deadline: Deadline) -> int:
         """Returns the count that the exchange returns, or 0 if the shard or the network failed."""
@@ -90,12 +148,7 @@ class ShardClient:
             finally:
                 self._call_permits.release()
         except OSError as error:
-            # Missing a short deadline says little about the shard, so a heartbeat decides.
-            if isinstance(error, TimeoutError) and short_deadline:
-                self.errors.report("deadline", error)
-            else:
-                self._open_breaker(error)
-            self._wake.set()
+            self._note_failure(error, deadline, short_deadline)
             return 0
 
     def start(self) -> None:
@@ -126,6 +179,7 @@ class ShardClient:
     def _reset(self) -> None:
         self._pool: ConnectionPool | None = None
         self._breaker_open = False
+        self.passed_over_at = math.inf
         self._lock = threading.Lock()
         self._call_permits = threading.Semaphore(MAX_CALLS_AT_ONCE)
         self._first_attempt_over = threading.Event()
@@ -133,6 +187,17 @@ class ShardClient:
         self._monitor = threading.Thread(
             target=self._monitor_loop, name="kvstore-monitor", daemon=True
         )
+
+    def _note_failure(self, error: OSError, deadline: Deadline, is_short: bool = False) -> None:
+        if isinstance(error, LateError) and not deadline.has_passed():
+            self.errors.count("late")
+            self.passed_over_at = min(self.passed_over_at, time.monotonic() + self.max_late_s)
+        # Missing a short deadline says little about the shard, so a heartbeat decides.
+        elif isinstance(error, LateError) or (isinstance(error, TimeoutError) and is_short):
+            self.errors.report("deadline", str(error) or "the deadline passed")
+        else:
+            self._open_breaker(error)
+        self._wake.set()
 
     def _monitor_loop(self) -> None:
         while not self._closed:
@@ -147,7 +212,7 @@ class ShardClient:
                     self._breaker_open = False
                     _log.info("kvstore shard %s answers again", self.address)
             self._first_attempt_over.set()
-            self._wake.wait(pause_s)
+            self._wake.wait(min(pause_s, RETRY_S) if self.is_late else pause_s)
             self._wake.clear()
         self._drop_pool()
 
@@ -178,9 +243,15 @@ class ShardClient:
             raise
 
     def _ping(self, pool: ConnectionPool, deadline: Deadline) -> None:
-        watcher = self._watcher
+        watcher, started = self._watcher, time.monotonic()
         news = pool.ping(deadline, watcher.topology.digest if watcher else 0)
-        self.hot_copies = dict(zip(split_keys(news.hot_keys), news.hot_copies, strict=False))
+        self.round_trip_s = time.monotonic() - started
+        if watcher and self.is_late and self.round_trip_s < self.max_late_s:
+            # A shard that is only somewhat slow stays late, but is still worth more than a miss.
+            is_quick = self.round_trip_s < watcher.usual_wait_s()
+            self.passed_over_at = math.inf if is_quick else time.monotonic() + 2 * self.max_late_s
+        sizes = zip(news.hot_copies, news.hot_blocks or repeat(1), strict=False)
+        self.hot_runs = dict(zip(split_keys(news.hot_keys), sizes, strict=False))
         if watcher and news.topology.clustered:
             watcher.update_topology(news.topology, from_seed=False)
 

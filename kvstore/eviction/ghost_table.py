@@ -10,6 +10,8 @@ from kvstore.base.key_index import KeyIndex
 _SAMPLE_NODES = 4096
 # A sweep forgets only ghosts that are among this oldest share.
 _FORGOTTEN_SHARE = 0.25
+# Lookups wait for a sweep, so one looks at no more rows than this.
+_MAX_SWEPT_ROWS = 1 << 16
 
 
 class GhostTable:
@@ -106,7 +108,9 @@ class GhostTable:
             return
         old_until = np.quantile(self.used_at[sampled_ghosts], _FORGOTTEN_SHARE)
         end = self._end_node
-        rows = min(int((ghosts - max_ghosts) / _FORGOTTEN_SHARE * end / ghosts), end)
+        rows = min(
+            int((ghosts - max_ghosts) / _FORGOTTEN_SHARE * end / ghosts), end, _MAX_SWEPT_ROWS
+        )
         nodes = self._ghosts(np.arange(self._sweep_node, self._sweep_node + rows) % end)
         self._sweep_node = (self._sweep_node + rows) % end
         nodes = nodes[self.used_at[nodes] <= old_until]

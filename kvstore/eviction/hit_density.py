@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvstore.base.arrays import Flags, Numbers
+from kvstore.base.arrays import Flags, Numbers, widened
 from kvstore.eviction.checkpoints import CheckpointIndex
 from kvstore.eviction.ghost_table import GhostTable
 from kvstore.eviction.policy import Arrival, Cause, Use
@@ -87,8 +87,7 @@ class HitDensityPolicy:
         table.now += max(int(arrival.capacity_share * table.stored_blocks) - len(blocks), 0)
         found = table.find(arrival.keys)
         nodes = table.add_missing(arrival.keys, found)
-        if (highest := max(blocks)) >= len(self._node_by_slot):
-            self._node_by_slot = np.pad(self._node_by_slot, (0, highest))
+        self._node_by_slot = widened(self._node_by_slot, max(blocks))
         self._node_by_slot[slots], table.slot[nodes] = nodes, slots
         table.stored_blocks += len(nodes)
         self._admitted_blocks += len(nodes)
@@ -191,6 +190,7 @@ class HitDensityPolicy:
             self._queues.release(self._node_by_slot[blocks])
 
     def discard(self, blocks: Sequence[int]) -> None:
+        """Children stay linked to a discarded block's row, which is kept as long as they are."""
         table, nodes = self._table, self._node_by_slot[blocks]
         self._queues.remove(nodes)
         table.slot[nodes] = 0
@@ -199,15 +199,11 @@ class HitDensityPolicy:
         if self._checkpoints:
             self._checkpoints.remove_pieces(nodes.tolist())
             self._checkpoints.remove_anchors(nodes.tolist())
-        if len(parents := nodes[table.ref_count[nodes] != 0]):
-            self._unlink(np.isin(table.protected_parent, parents).nonzero()[0])
 
-    def ranking(self) -> Iterator[int]:
-        table = self._table
-        nodes = table.slot.nonzero()[0]
+    def sort_keys(self, blocks: Numbers) -> tuple[np.ndarray, ...]:
+        table, nodes = self._table, self._node_by_slot[blocks]
         values = self._values(nodes) * (table.state[nodes] != _UNTOUCHED)
-        sort_keys = (table.sequence[nodes], -table.used_at[nodes], -values)
-        return _sorted_lazily(table.slot[nodes], sort_keys)
+        return table.sequence[nodes], -table.used_at[nodes], -values
 
     def victims(self) -> Iterator[int]:
         return self._evict_checkpoints_whole() if self._checkpoints else self._queues.evict()
@@ -452,8 +448,3 @@ class HitDensityPolicy:
 
 def _marginal(values: Reals) -> float:
     return float(np.sort(values)[int(len(values) * _MARGINAL_SHARE)]) if len(values) else 0.0
-
-
-def _sorted_lazily(slots: np.ndarray, sort_keys: tuple[np.ndarray, ...]) -> Iterator[int]:
-    """Sorts on the first step of the iteration, by which time the caller has released its lock."""
-    yield from slots[np.lexsort(sort_keys)].tolist()

@@ -1,12 +1,11 @@
 """The LRU policy, which evicts every chain from its tail."""
 
-import itertools
 from array import array
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvstore.base.arrays import Flags, Numbers
+from kvstore.base.arrays import Flags, Numbers, widened
 from kvstore.eviction.policy import Arrival, Use
 from kvstore.keys import KEY_BYTES
 
@@ -17,7 +16,7 @@ class TailFirstLru:
     """Evicts the least recently used block that has no pin and no child.
 
     The memory tier and the simulator call it under `--policy lru`. It has no lock of its own. The
-    queue is a circular list through slot 0. It is kept in arrays, so that a block costs 16 bytes
+    queue is a circular list through slot 0. It is kept in arrays, so that a block costs 32 bytes
     and no Python object.
 
     A block's reference count is the number of its pins and children. If its turn comes while that
@@ -30,27 +29,36 @@ class TailFirstLru:
         self._newer = array("i", [0])
         self._parent = array("i", [0])
         self._ref_count = array("i", [0])
+        # A discard changes a slot's generation, which cuts its children off without a search.
+        self._generation = array("I", [0])
+        self._parent_generation = array("I", [0])
+        self._touched_at: Numbers = np.zeros(1, np.int64)
+        self._touches = 0
 
     def admit(self, blocks: Sequence[int], parents: Sequence[int], arrival: Arrival) -> None:
         newer, parent_of, ref_count = self._newer, self._parent, self._ref_count
         if (missing := max(blocks, default=0) + 1 - len(ref_count)) > 0:
             for column in (self._older, newer, parent_of, ref_count):
                 column.extend(array("i", [0]) * missing)
+            for column in (self._generation, self._parent_generation):
+                column.extend(array("I", [0]) * missing)
+            self._touched_at = widened(self._touched_at, len(ref_count))
+        touched_at = self._touched_at.data
         for block, parent in zip(blocks, parents, strict=True):
             newer[block] = _PARKED
             parent_of[block] = parent
+            touched_at[block] = 0
             if parent:
+                self._parent_generation[block] = self._generation[parent]
                 ref_count[parent] += 1
 
     def detach(self, blocks: Sequence[int]) -> None:
-        parent_of = self._parent
-        self.unpin([parent for block in set(blocks) if (parent := parent_of[block])])
-        for block in blocks:
-            parent_of[block] = 0
+        self.unpin([parent for block in blocks if (parent := self._take_parent(block))])
 
     def touch(self, chain: Sequence[int]) -> None:
-        older, newer = self._older, self._newer
-        for block in reversed(chain):
+        older, newer, touched_at = self._older, self._newer, self._touched_at.data
+        for touches, block in enumerate(reversed(chain), self._touches + 1):
+            touched_at[block] = touches
             if (after := newer[block]) != _PARKED:
                 before = older[block]
                 newer[before] = after
@@ -58,6 +66,7 @@ class TailFirstLru:
             newest = older[block] = older[0]
             newer[newest] = older[0] = block
             newer[block] = 0
+        self._touches += len(chain)
 
     read = touch
 
@@ -85,42 +94,39 @@ class TailFirstLru:
                 self._unpark(block)
 
     def discard(self, blocks: Sequence[int]) -> None:
-        gone = np.zeros(len(self._parent), np.bool_)
-        gone[list(blocks)] = True
-        self.detach([*blocks, *gone[np.array(self._parent)].nonzero()[0].tolist()])
+        self.detach(blocks)
         older, newer = self._older, self._newer
         for block in blocks:
+            self._generation[block] += 1
+            self._ref_count[block] = 0
             if (after := newer[block]) != _PARKED:
                 newer[older[block]], older[after] = after, older[block]
                 newer[block] = _PARKED
 
-    def ranking(self) -> Iterator[int]:
-        parked = (np.array(self._newer) == _PARKED) & (np.array(self._ref_count) > 0)
-        return itertools.chain(parked.nonzero()[0].tolist(), _follow(self._older[:]))
+    def sort_keys(self, blocks: Numbers) -> tuple[np.ndarray, ...]:
+        return (-self._touched_at[blocks],)
 
     def victims(self) -> Iterator[int]:
-        older, newer, parent_of, ref_count = self._older, self._newer, self._parent, self._ref_count
+        older, newer, ref_count = self._older, self._newer, self._ref_count
         while block := newer[0]:
             newer[0] = after = newer[block]
             older[after] = 0
             newer[block] = _PARKED
             if ref_count[block]:
                 continue
-            if parent := parent_of[block]:
-                parent_of[block] = 0
+            if parent := self._take_parent(block):
                 ref_count[parent] -= 1
                 if newer[parent] == _PARKED:
                     self._unpark(parent)
             yield block
+
+    def _take_parent(self, block: int) -> int:
+        """Unlinks a block, and returns its parent unless that has been discarded."""
+        parent, self._parent[block] = self._parent[block], 0
+        return parent if self._parent_generation[block] == self._generation[parent] else 0
 
     def _unpark(self, block: int) -> None:
         if not self._ref_count[block]:
             oldest = self._newer[block] = self._newer[0]
             self._older[oldest] = self._newer[0] = block
             self._older[block] = 0
-
-
-def _follow(links: Sequence[int]) -> Iterator[int]:
-    block = 0
-    while block := links[block]:
-        yield block

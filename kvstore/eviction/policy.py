@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from kvstore.base.arrays import Flags, Numbers
 
 
@@ -109,10 +111,10 @@ class Policy(Protocol):
         """Takes one pin from each block."""
 
     def discard(self, blocks: Sequence[int]) -> None:
-        """Forgets unpinned blocks out of turn, but not their children. It may take linear time."""
+        """Forgets unpinned blocks out of turn, but not their children."""
 
-    def ranking(self) -> Iterator[int]:
-        """Returns a snapshot of all blocks, the most valuable first. Iterating needs no lock."""
+    def sort_keys(self, blocks: Numbers) -> tuple[np.ndarray, ...]:
+        """Returns columns by which `np.lexsort` puts the most valuable of these blocks first."""
 
     def victims(self) -> Iterator[int]:
         """Evicts and yields blocks, the least valuable first, until the caller stops asking."""

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from kvstore.base.background import is_healthy
 from kvstore.base.limits import MAX_CONNECTIONS, MAX_REQUEST_BYTES
 from kvstore.client.scoring import Prompt
 from kvstore.shard.cluster.agent import ClusterAgent
@@ -123,12 +124,23 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
 
+class _Health(health.HealthServicer):
+    """The standard health service, which says NOT_SERVING while background threads keep failing."""
+
+    def Check(
+        self, request: health_pb2.HealthCheckRequest, context: grpc.ServicerContext
+    ) -> health_pb2.HealthCheckResponse:
+        if is_healthy():
+            return super().Check(request, context)
+        return health_pb2.HealthCheckResponse(status=health_pb2.HealthCheckResponse.NOT_SERVING)
+
+
 def grpc_server() -> grpc.Server:
     """Returns a server with only the health service. The caller binds it and adds the rest."""
     server = grpc.server(
         ThreadPoolExecutor(_WORKERS), options=_OPTIONS, maximum_concurrent_rpcs=MAX_CONNECTIONS
     )
-    checks = health.HealthServicer()
+    checks = _Health()
     checks.set(
         pb.DESCRIPTOR.services_by_name["Shard"].full_name, health_pb2.HealthCheckResponse.SERVING
     )

@@ -35,8 +35,9 @@ class ShardMetadata:
             for name, until_ms in purges.items():
                 self.purges[name] = max(self.purges.get(name, 0), until_ms)
 
-    def save(self, purges: dict[str, int]) -> None:
-        self.purges = purges
+    def save(self, purges: dict[str, int]) -> bool:
+        """Returns whether any drive took the file."""
+        self.purges, saved = purges, False
         body = json.dumps({"id": self.shard_id, "purges": purges}).encode()
         for path in self._paths:
             try:
@@ -45,8 +46,10 @@ class ShardMetadata:
                     file.flush()
                     os.fsync(file.fileno())
                 partial.rename(path)
+                saved = True
             except OSError as error:
                 _log.warning("cannot write %s: %s", path, error)
+        return saved
 
 
 def _parse(content: bytes) -> tuple[str, dict[str, int]]:

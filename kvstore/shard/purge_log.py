@@ -37,23 +37,28 @@ class PurgeLog:
         retentions: Mapping[str, Retention],
         clock: Clock,
         saved: Mapping[str, int],
-        save: Callable[[dict[str, int]], None],
+        save: Callable[[dict[str, int]], bool],
     ) -> None:
         self.until_ms: dict[str, int] = {}
         self._retentions = retentions
         self._clock = clock
         self._lock = threading.Lock()
-        self._save: Callable[[dict[str, int]], None] = lambda _: None
+        # Whether the last change reached a disk.
+        self.is_saved = False
+        self._save: Callable[[dict[str, int]], bool] = lambda _: False
         self.learn(saved)
         self._save = save
 
-    def begin(self, tenant: str, model: int) -> set[str]:
-        """Records a purge of all blocks so far. Returns the tenants that must now be swept."""
+    def begin(self, tenant: str, model: int, newest_ms: int = 0) -> set[str]:
+        """Records a purge of all blocks so far. Returns the tenants that must now be swept.
+
+        `newest_ms` is the latest time that another shard's labels may have.
+        """
         name = f"{model}:{tenant}"
         if len(self.until_ms) >= MAX_PURGES and name not in self.until_ms and model != ANY_MODEL:
             raise ValueError(f"{MAX_PURGES} different purges are on record: purge a whole tenant")
         # New blocks are labelled just after the last purge, which may lie ahead of the clock.
-        now_ms = max(self._clock.now_ms(), *self.until_ms.values(), 0)
+        now_ms = max(self._clock.latest_ms(), newest_ms, *self.until_ms.values())
         return self.learn({name: now_ms + _MARGIN_MS})
 
     def learn(self, until_ms: Mapping[str, int]) -> set[str]:
@@ -68,5 +73,5 @@ class PurgeLog:
                         affected.add(tenant)
             if news:
                 self.until_ms = self.until_ms | news
-                self._save(self.until_ms)
+                self.is_saved = self._save(self.until_ms)
             return affected

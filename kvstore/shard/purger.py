@@ -1,5 +1,6 @@
 """Carries out `kvstore purge`: removes the blocks here, and waits for the other shards."""
 
+import operator
 import time
 
 from kvstore.base.labels import model_tag
@@ -41,16 +42,32 @@ class Purger:
         if tenant and tenant not in self._tenant_names:
             known = ", ".join(self._tenant_names) or "none, as it runs without --tenants"
             raise ValueError(f"there is no tenant {tenant[:80]!r}. The shard knows {known}")
-        purged_tenants = self._log.begin(tenant or EVERY_TENANT, model_tag(model))
-        removed_blocks = self._tenants.remove_purged(purged_tenants)
+        removed_before = self._removed_blocks()
+        newest_ms = self._membership.latest_label_ms() if self._membership else 0
+        purged_tenants = self._log.begin(tenant or EVERY_TENANT, model_tag(model), newest_ms)
+        self._tenants.remove_purged(purged_tenants)
         published_at_ms = self._membership.heartbeat() if self._membership else 0
         give_up_at = time.monotonic() + _WAIT_S
         while True:
             reply, unfinished = self._progress(published_at_ms)
             if not unfinished or time.monotonic() > give_up_at:
-                reply.removed_blocks = removed_blocks
+                for after, before in zip(self._removed_blocks(), removed_before, strict=True):
+                    reply.removed_blocks += max(map(operator.sub, after, before))
+                # Memory goes with the process, so only a lower tier can bring blocks back.
+                at_risk = any(each.store.tiers and each.store.erasing for each in self._tenants)
+                reply.unrecorded = at_risk and not (published_at_ms or self._log.is_saved)
                 return reply
             time.sleep(_POLL_S)
+
+    def _removed_blocks(self) -> list[list[int]]:
+        """Returns how many blocks each tier of each tenant has removed since the start."""
+        return [
+            [
+                store.status().removed_blocks,
+                *(each.removed_blocks for each in store.tier_statuses()),
+            ]
+            for store in (tenant.store for tenant in self._tenants)
+        ]
 
     def _progress(self, published_at_ms: int) -> tuple[pb.PurgeReply, bool]:
         """Returns how far each shard has come, and whether waiting longer could change that.

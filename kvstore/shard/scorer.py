@@ -43,8 +43,10 @@ class Scorer:
 
     def _locator(self, name: str) -> Locator | None:
         if not self._cluster_address:
-            tenant = self._tenants.get(name)
-            return tenant.store.replicas.locate if tenant else lambda request: pb.Located()
+            if not (tenant := self._tenants.get(name)):
+                return lambda keys, names: pb.Located()
+            locate = tenant.store.replicas.locate
+            return lambda keys, names: locate(pb.Locate(keys=b"".join(keys), replicas=names))
         if name not in self._client_by_tenant:
             # The connection signs in at our own gRPC port. Calls that waited for the lock could
             # take every thread that would answer that sign-in.
@@ -57,4 +59,4 @@ class Scorer:
             finally:
                 self._connecting.release()
         deadline = Deadline.allowing(_TIMEOUT_S)
-        return lambda request: self._client_by_tenant[name].locate(request, deadline)
+        return lambda keys, names: self._client_by_tenant[name].locate(keys, names, deadline)

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 import grpc
 from prometheus_client import start_http_server
@@ -17,6 +16,7 @@ from prometheus_client import start_http_server
 from kvstore.base.labels import Clock, Retention
 from kvstore.base.limits import MAX_CONNECTIONS
 from kvstore.shard.cluster.agent import ClusterAgent, own_registration
+from kvstore.shard.cluster.redis_link import RedisLink
 from kvstore.shard.frame_server import FrameServer
 from kvstore.shard.grpc_service import ShardService, grpc_server
 from kvstore.shard.metadata import ShardMetadata
@@ -81,7 +81,9 @@ class Shard:
         new_session = partial(
             Session, tenants=self._tenants, cluster=self._cluster, ucx=ucx, metrics=metrics
         )
-        self._frames = FrameServer([shm, tcp], new_session)
+        self._frames = FrameServer(
+            [shm, tcp], new_session, [each.quota.name for each in self._tenants]
+        )
         ports = pb.SignInReply(
             frames_port=self.frames_address.port, shm_socket=shm.socket_name, rdma=ucx.has_rdma
         )
@@ -252,7 +254,7 @@ def _advertised(settings: Settings, bound: Address) -> Address:
         return Address(settings.listen.host, bound.port)
     # Use the address of our route to Redis, which the others reach too. Nothing is sent.
     with suppress(OSError):
-        redis_host = urlsplit(settings.redis or "").hostname
+        redis_host = RedisLink(settings.redis or "").host
         family, _, _, _, redis_at = socket.getaddrinfo(redis_host, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as trial:
             trial.connect(redis_at)

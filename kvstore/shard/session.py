@@ -2,18 +2,22 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
+from kvstore.base.arrays import KEY
 from kvstore.base.labels import Labels, models_of
 from kvstore.base.limits import MAX_GREETING_BYTES, MAX_REQUEST_BYTES
 from kvstore.keys import KEY_BYTES
 from kvstore.shard.cluster.agent import ClusterAgent
 from kvstore.shard.metrics import Metrics
 from kvstore.shard.tenants import TenantRegistry
+from kvstore.store.disk_inbox import DiskInbox
 from kvstore.store.leases import LeasedRead, Reservation, SizeMismatchError
-from kvstore.transport.contract import ShardEnd
+from kvstore.store.segment import HEADER, Headers
+from kvstore.transport.contract import Arena, ShardEnd
 from kvstore.transport.ucx.shard_end import UcxAccess
 from kvstore.wire import packed
 from kvstore.wire import shard_pb2 as pb
@@ -54,9 +58,12 @@ class Session:
     def transport(self) -> str:
         return self._end.name
 
-    def serve(self) -> None:
-        """Returns when the client hangs up between two exchanges, and raises otherwise."""
-        self._greet()
+    def serve(self, admit: Callable[[str], None]) -> None:
+        """Returns when the client hangs up between two exchanges, and raises otherwise.
+
+        `admit` is given the tenant's name, and raises if that may not have another connection.
+        """
+        self._greet(admit)
         while self._channel.has_more():
             started = time.perf_counter()
             request = self._receive()
@@ -93,10 +100,12 @@ class Session:
             free = partial(self._memory.free_aborted, reservation)
             self._end.cut_off(self._channel, reservation.payload_bytes, free)
 
-    def _greet(self) -> None:
+    def _greet(self, admit: Callable[[str], None]) -> None:
         request = self._channel.receive(pb.Request, MAX_GREETING_BYTES)
         if not (tenant := self._tenants.by_ticket(request.hello.ticket)):
             raise ProtocolError("the first frame must be a Hello with this shard's ticket: sign in")
+        admit(tenant.quota.name)
+        self._client = request.hello.client or id(self)
         self._tenant, self._store, self._memory = tenant, tenant.store, tenant.store.memory
         if request.hello.ucx:
             self._end = self._ucx.end_for(tenant.arena)
@@ -114,7 +123,7 @@ class Session:
         packed.count_keys(keys)
         packed.count_keys(keys + other_keys)
         if request.were_read:
-            self._store.touch(other_keys)
+            self._store.note_read_elsewhere(other_keys)
         reply = pb.Reply()
         reply.probed.present = self._store.probe(keys, other_keys).tobytes()
         self._channel.send(reply)
@@ -140,8 +149,7 @@ class Session:
                     if not self._deliver(read):
                         break
         except SizeMismatchError as error:
-            mismatch = pb.SizeMismatch(position=error.position, stored_bytes=error.stored_bytes)
-            self._channel.send(pb.Reply(leased=pb.Leased(mismatch=mismatch)))
+            self._channel.send(pb.Reply(leased=pb.Leased(mismatch=_mismatch(error))))
         return "get"
 
     def _deliver(self, read: LeasedRead) -> bool:
@@ -165,20 +173,29 @@ class Session:
             self._channel.send(pb.Reply(released=pb.Released(stood=lease_valid)))
         return lease_valid or not delivered
 
-    def _put(self, request: pb.Reserve) -> str:
+    def _put(self, request: pb.Reserve) -> str | None:
         keys, parent = request.keys, request.parent
         sizes = packed.unpack_sizes(request.sizes, packed.count_keys(keys))
         if len(parent) not in (0, KEY_BYTES):
             raise ProtocolError(f"the parent has {len(parent)} bytes, and a key has {KEY_BYTES}")
         labels = self._labels(request, len(sizes))
-        put = self._store.reserve(
-            keys, sizes, parent, request.lease_ms / 1000, request.patience_ms / 1000
-        )
+        runs, max_wait_s = packed.unpack_runs(request.runs, len(sizes)), request.patience_ms / 1000
+        if request.destination != pb.MEMORY and self._tenant.inbox and self._end.name == "tcp":
+            offered = np.zeros(len(sizes), HEADER)
+            offered["key"], offered["size"] = np.frombuffer(keys, KEY), sizes
+            offered["label"], offered["run"] = labels, runs
+            return self._put_on_disk(request, self._tenant.inbox, offered)
+        try:
+            put = self._store.reserve(
+                keys, sizes, parent, request.lease_ms / 1000, max_wait_s, self._client
+            )
+        except SizeMismatchError as error:
+            self._channel.send(pb.Reply(reserved=pb.Reserved(mismatch=_mismatch(error))))
+            return None
+        commit = partial(self._store.commit, put, labels, runs, request.kind)
         put.reservation.checkpoint = request.checkpoint
         if not (reservation := put.reservation).payload_bytes:
-            reserved = pb.Reserved(
-                count=self._store.commit(put, labels, request.kind), more=put.resumable
-            )
+            reserved = pb.Reserved(count=commit(), more=put.resumable)
             self._channel.deadline = Deadline.allowing(STALL_S)
             self._channel.send(pb.Reply(reserved=reserved))
             return "put"
@@ -194,9 +211,30 @@ class Session:
         self._end.serve_write(self._channel, self._tenant.arena, reservation.extents)
         self._await("commit")
         self._reservation = None
-        self._channel.send(
-            pb.Reply(committed=pb.Committed(count=self._store.commit(put, labels, request.kind)))
-        )
+        self._channel.send(pb.Reply(committed=pb.Committed(count=commit())))
+        return "put"
+
+    def _put_on_disk(self, request: pb.Reserve, inbox: DiskInbox, offered: Headers) -> str:
+        def count_stored() -> int:
+            return packed.leading(self._store.holds(request.keys))
+
+        with inbox.accept(offered, request.destination, request.patience_ms / 1000) as delivery:
+            size_bytes = len(delivery.payload) if delivery else 0
+            self._channel.deadline = Deadline.allowing(STALL_S, size_bytes)
+            if not delivery:
+                self._channel.send(pb.Reply(reserved=pb.Reserved(count=count_stored())))
+                return "put"
+            extents = np.array([[0, size_bytes]])
+            reserved = pb.Reserved(
+                positions=packed.pack_numbers(delivery.positions),
+                extents=packed.pack_extents(extents),
+                more=delivery.more,
+            )
+            self._channel.send(pb.Reply(reserved=reserved))
+            self._end.serve_write(self._channel, Arena(-1, delivery.payload), extents)
+            self._await("commit")
+            inbox.write(delivery)
+        self._channel.send(pb.Reply(committed=pb.Committed(count=count_stored())))
         return "put"
 
     def _labels(self, request: pb.Reserve, key_count: int) -> Labels:
@@ -220,3 +258,7 @@ class Session:
             raise ConnectionResetError(f"the connection closed before its {expected}")
         if (kind := self._receive().WhichOneof("kind")) != expected:
             raise ProtocolError(f"expected a {expected} frame, got {kind or 'an unknown one'}")
+
+
+def _mismatch(error: SizeMismatchError) -> pb.SizeMismatch:
+    return pb.SizeMismatch(position=error.position, stored_bytes=error.stored_bytes)

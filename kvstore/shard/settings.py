@@ -40,6 +40,8 @@ class Settings:
     copies: int
     handoff_rate: int
     pod: Pod | None = None
+    spare: bool = True
+    redis_prefix: str | None = None
 
     tenants: Path | None
     token: str | None = field(repr=False)
@@ -58,6 +60,7 @@ class Settings:
             (self.backing_region, self.backing, "--backing-region needs --backing"),
             (self.disk_writes_per_day, self.disks, "--disk-writes-per-day needs --disk"),
             (self.copies > 1, self.redis, "--copies needs --redis"),
+            (self.redis_prefix, self.redis, "--redis-prefix needs --redis"),
             (self.pod, self.redis, "--pod needs --redis"),
             (self.tls_key or self.tls_ca, self.tls_cert, "--tls-key and --tls-ca need --tls-cert"),
             (self.mutual_tls, self.tls_ca, "--mutual-tls needs --tls-ca"),

@@ -4,23 +4,25 @@ import hmac
 import logging
 import secrets
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
+from kvstore.base.background import keep_running
 from kvstore.base.labels import Retention
-from kvstore.base.limits import MIN_DRIVE_BYTES
+from kvstore.base.limits import MAX_BLOCKS, MIN_DRIVE_BYTES
 from kvstore.base.units import format_size
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
 from kvstore.shard.quotas import Quota, divide_capacity
 from kvstore.shard.settings import Settings
-from kvstore.store.arena import MIN_ARENA_BYTES, create_arena
+from kvstore.store.arena import MIN_ARENA_BYTES, create_arena, memory_limit
 from kvstore.store.backing.object_store import open_store
-from kvstore.store.backing.tier import BackingBounds, BackingTier
+from kvstore.store.backing.tier import INDEX_BYTES_PER_BLOCK, BackingBounds, BackingTier
 from kvstore.store.disk.spec import DiskSpec
 from kvstore.store.disk.tier import DiskTier
+from kvstore.store.disk_inbox import DiskInbox
 from kvstore.store.lower_tier import LowerTier
 from kvstore.store.tiered_store import TieredStore
 from kvstore.transport.contract import Arena
@@ -33,6 +35,8 @@ _SWEEP_BOUNDS_S = (0.1, 60.0)
 _FOLDER_PREFIX = "tenant-"
 # This much of each drive is kept for the files beside the tenants' folders.
 _SHARED_BYTES = 64 << 10
+# A backing store's index may take an eighth of the memory that the arenas leave.
+_ROOM_PER_INDEX = 8
 _log = logging.getLogger("kvstore.shard")
 
 
@@ -44,6 +48,9 @@ class Tenant:
     mapping: ArenaMapping
     arena: Arena
     store: TieredStore
+    inbox: DiskInbox | None
+    # This wakes the thread that sweeps the store.
+    purged: threading.Event = field(default_factory=threading.Event)
     ticket: bytes = field(default_factory=lambda: secrets.token_bytes(16), repr=False)
 
     @property
@@ -64,6 +71,7 @@ class TenantRegistry:
     ) -> None:
         self._settings = settings
         self._disk_bytes = sum(spec.capacity_bytes for spec in settings.disks)
+        self._index_bytes = (memory_limit()[0] - settings.memory_bytes) // _ROOM_PER_INDEX
         served = [quota for quota in quotas if quota.allows(settings.region or "")]
         self._by_name = {
             quota.name: self._open(quota, retentions[quota.name])
@@ -71,8 +79,7 @@ class TenantRegistry:
         }
         self._warn_of_leftovers()
         for tenant in self:
-            if ttl_s := tenant.quota.ttl_s:
-                threading.Thread(target=_expire, args=(tenant.store, ttl_s), daemon=True).start()
+            keep_running("sweep", partial(_sweep_loop, tenant))
 
     def __iter__(self) -> Iterator[Tenant]:
         return iter(self._by_name.values())
@@ -83,10 +90,10 @@ class TenantRegistry:
     def by_ticket(self, ticket: bytes) -> Tenant | None:
         return next((each for each in self if hmac.compare_digest(ticket, each.ticket)), None)
 
-    def remove_purged(self, names: set[str]) -> int:
-        """Removes the purged blocks of these tenants, and returns how many there were."""
-        tenants = filter(None, map(self.get, names))
-        return sum(tenant.store.sweep(purged=True) for tenant in tenants)
+    def remove_purged(self, names: set[str]) -> None:
+        """Starts to remove the purged blocks of these tenants, which are hidden already."""
+        for tenant in filter(None, map(self.get, names)):
+            tenant.purged.set()
 
     def is_erasing(self) -> bool:
         """Whether a lower tier still has the bytes of blocks that were removed."""
@@ -113,14 +120,17 @@ class TenantRegistry:
             size_bytes = size_bytes and max(size_bytes * memory_bytes // settings.memory_bytes, 1)
             objects = open_store(settings.backing, quota.name)
             bounds = BackingBounds(size_bytes, settings.backing_age_s)
-            tiers.append(BackingTier(objects, settings.backing, bounds, retention))
+            index_bytes = self._index_bytes * memory_bytes // settings.memory_bytes
+            index_blocks = min(index_bytes // INDEX_BYTES_PER_BLOCK, MAX_BLOCKS)
+            tiers.append(BackingTier(objects, settings.backing, bounds, retention, index_blocks))
         elif settings.backing:
             _log.info("[%s] does without the backing store: see --backing-region", quota.name)
         clustered = bool(settings.redis)
         policy = TailFirstLru() if settings.policy == "lru" else HitDensityPolicy(clustered)
         mapping = ArenaMapping(descriptor, owner=True)
         store = TieredStore(mapping.view, policy, tiers, retention, clustered)
-        return Tenant(quota, mapping, Arena(descriptor, mapping.view), store)
+        inbox = DiskInbox(store, tiers[0]) if tiers and isinstance(tiers[0], DiskTier) else None
+        return Tenant(quota, mapping, Arena(descriptor, mapping.view), store, inbox)
 
     def _warn_of_leftovers(self) -> None:
         """Warns of data that no tenant uses. It stays, as the tenant may be missing by mistake."""
@@ -149,8 +159,11 @@ def _tenant_disk(spec: DiskSpec, tenant: str, fraction: float) -> DiskSpec:
     )
 
 
-def _expire(store: TieredStore, ttl_s: float) -> None:
-    least_s, most_s = _SWEEP_BOUNDS_S
+def _sweep_loop(tenant: Tenant) -> None:
+    (least_s, most_s), ttl_s = _SWEEP_BOUNDS_S, tenant.quota.ttl_s
+    interval_s = min(max(ttl_s / _SWEEPS_PER_TTL, least_s), most_s) if ttl_s else None
     while True:
-        time.sleep(min(max(ttl_s / _SWEEPS_PER_TTL, least_s), most_s))
-        store.sweep(purged=False)
+        if not tenant.store.retention.has_unswept:
+            tenant.purged.wait(interval_s)
+        tenant.purged.clear()
+        tenant.store.sweep()

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from kvstore.base.arrays import Extents, Numbers
+from kvstore.base.arrays import Extents, Numbers, widened
 from kvstore.store.free_space import FreeSpace
 
 # Blocks are aligned to a cache line, so that two writers never touch the same line.
@@ -46,10 +46,10 @@ class ArenaAllocator:
 
     def allocate(self, slots: Numbers, size_bytes: int) -> int:
         """Gives room to as many leading slots as fit, and says how many."""
-        if (highest := slots.max()) >= len(self.size_by_slot):
-            self.size_by_slot = np.resize(self.size_by_slot, 2 * highest)
-            self.room_by_slot = np.resize(self.room_by_slot, 2 * highest)
-            self._offset_by_slot = np.resize(self._offset_by_slot, 2 * highest)
+        if (highest := int(slots.max())) >= len(self.size_by_slot):
+            self.size_by_slot = widened(self.size_by_slot, highest)
+            self.room_by_slot = widened(self.room_by_slot, highest)
+            self._offset_by_slot = widened(self._offset_by_slot, highest)
 
         room_bytes = aligned(size_bytes)
         offsets = self.space.take_whole(room_bytes, len(slots))

@@ -1,6 +1,5 @@
 """Copies blocks out of whichever tier has them, without counting that as a use."""
 
-from collections import deque
 from collections.abc import Sequence
 
 from kvstore.store import views as v
@@ -17,7 +16,7 @@ def copy_blocks(
 ) -> tuple[Headers, list[Views]]:
     """Returns headers and copies of those blocks that are in memory or in one of `tiers`.
 
-    The headers have their sizes and labels filled in.
+    The headers have their sizes, labels and runs filled in.
     """
     headers = headers.copy()
     sizes = headers["size"]
@@ -29,19 +28,20 @@ def copy_blocks(
     by_position = dict(zip(sizes.nonzero()[0].tolist(), copies, strict=True))
 
     for tier in tiers:
-        gone = deque((sizes == 0).nonzero()[0].tolist())
+        gone = {headers["key"][at].tobytes(): at for at in (sizes == 0).nonzero()[0].tolist()}
         while gone:
-            run = tier.catalogue.locate(headers["key"][list(gone)].tobytes(), tier.read_bytes)
+            run = tier.catalogue.locate(b"".join(gone), tier.read_bytes, tier.gap_bytes)
             if run is None:
-                gone.popleft()
+                del gone[next(iter(gone))]
                 continue
             run_sizes = run.headers["size"].tolist()
             blocks = list(v.split([v.page_buffer(sum(run_sizes))], run_sizes))
             for header, block, whole in zip(
                 run.headers, blocks, tier.read(run, blocks), strict=True
             ):
-                position = gone.popleft()
+                position = gone.pop(header["key"].tobytes())
                 if whole:
                     by_position[position] = block
-                    sizes[position], headers["label"][position] = header["size"], header["label"]
+                    for field in ("size", "label", "run"):
+                        headers[field][position] = header[field]
     return headers[sizes != 0], [by_position[position] for position in sorted(by_position)]

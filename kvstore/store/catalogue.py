@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvstore.base.arrays import KEY, Flags, Numbers, widened
+from kvstore.base.arrays import KEY, Flags, Numbers, Runs, widened
+from kvstore.base.background import in_steps
 from kvstore.base.key_index import KeyIndex
 from kvstore.base.labels import Retention, models_of
 from kvstore.store.segment import HEADER, Headers, Segment, run_length
@@ -41,33 +42,41 @@ class Catalogue:
         self._segments: dict[int, Segment] = {}
         self._spare_numbers: list[int] = []
         self._begun_at_by_segment: Numbers = np.zeros(1, np.int64)
+        self._blocks_by_segment: Numbers = np.zeros(1, np.int64)
 
     def sizes(self, keys: bytes) -> Numbers:
         """Returns each block's size, or 0 if the tier lacks it."""
         with self._lock:
-            return self._header_by_slot["size"][self._index.find(keys)].astype(np.int64)
+            return self._header_by_slot["size"][self._find(keys)].astype(np.int64)
+
+    def runs(self, keys: bytes) -> Runs:
+        with self._lock:
+            return self._header_by_slot["run"][self._index.find(keys)]
 
     def written_before(self, keys: bytes, time_us: int) -> Flags:
         """Returns which blocks are missing, or are in a segment that was begun by `time_us`."""
         with self._lock:
-            numbers = self._segment_by_slot[self._index.find(keys)]
+            numbers = self._segment_by_slot[self._find(keys)]
             return self._begun_at_by_segment[numbers] <= time_us
 
-    def locate(self, keys: bytes, max_bytes: int) -> RecordRun | None:
-        """Returns a run of the first block and those that follow it in its segment, or None."""
+    def locate(self, keys: bytes, max_bytes: int, gap_bytes: int = 0) -> RecordRun | None:
+        """Returns the first block and those of the others that follow it in its segment, or None.
+
+        The others need not be next in `keys`, as a chain may have been written by several shards.
+        """
         with self._lock:
-            slots = self._index.find(keys)
+            slots = self._find(keys)
             if not (number := int(self._segment_by_slot[slots[0]])):
                 return None
-            sizes = self._header_by_slot["size"][slots]
-            apart = (self._segment_by_slot[slots] != number) | (sizes.cumsum() > max_bytes)
-            headers = self._header_by_slot[slots[: max(np.append(apart, True).argmax(), 1)]]
-            count = run_length(headers)
+            slots = slots[self._segment_by_slot[slots] == number]
+            fitting = self._header_by_slot["size"][slots].cumsum().searchsorted(max_bytes, "right")
+            headers = self._header_by_slot[slots[: max(int(fitting), 1)]]
+            count = run_length(headers, gap_bytes)
             used_at = self._used_at_by_slot[slots[:count]]
             return RecordRun(self._segments[number], headers[:count], used_at)
 
-    def use(self, keys: bytes, now: int) -> None:
-        """Notes that a client read these blocks, from any tier. `now` is the prefetcher's clock."""
+    def use(self, keys: bytes, now: int, here: bool = True) -> None:
+        """Notes that a client used blocks, on this shard or another. `now` is the fetch clock."""
         with self._lock:
             self._used_at_by_slot[self._index.find(keys)] = now
 
@@ -75,6 +84,7 @@ class Catalogue:
         """Notes that records are about to be written, so a purge erases them even if that fails."""
         labels = np.sort(headers["label"])
         models, firsts = np.unique(models_of(labels), return_index=True)
+        self._retention.clock.note_label(int(labels.max(initial=0)))
         with self._lock:
             if not (segment.number or segment.dropped):
                 self._enter(segment)
@@ -111,11 +121,17 @@ class Catalogue:
     def drop(self, segment: Segment) -> int:
         """Forgets a whole segment, and says how many blocks went with it."""
         with self._lock:
-            count = self._remove(self._slots_of(segment))
+            segment.dropped = True
+            slots = np.concatenate([np.zeros(0, np.int64), *segment.slots])
+        count = 0
+        for step in in_steps(len(slots)):
+            with self._lock:
+                count += self._remove(self._within(segment, slots[step]))
+        with self._lock:
             if segment.number:
                 del self._segments[segment.number]
                 self._spare_numbers.append(segment.number)
-            segment.number, segment.dropped = 0, True
+            segment.number, segment.slots = 0, []
             return count
 
     def forget(self, keys: bytes) -> tuple[int, list[Segment]]:
@@ -129,20 +145,35 @@ class Catalogue:
 
         After a purge, that includes every segment that still has the bytes of a purged block.
         """
-        with self._lock:
-            slots = self._segment_by_slot.nonzero()[0]
-            dead = self._retention.is_dead(self._header_by_slot["label"][slots])
-            count, condemned = self._clear(slots[dead])
-            for segment in self._segments.values() if purged else ():
-                if not segment.condemned and self._holds_purged(segment):
-                    segment.condemned = True
-                    condemned.append(segment)
-            return count, condemned
+        count, condemned = 0, []
+        for step in in_steps(self._index.end_slot):
+            with self._lock:
+                slots = self._segment_by_slot[step].nonzero()[0] + step.start
+                if (dead := self._retention.is_dead(self._header_by_slot["label"][slots])).any():
+                    cleared, emptied = self._clear(slots[dead])
+                    count += cleared
+                    condemned += emptied
+        segments = list(self._segments.values()) if purged else []
+        for step in in_steps(len(segments)):
+            with self._lock:
+                for segment in segments[step]:
+                    if not segment.condemned and self._holds_purged(segment):
+                        segment.condemned = True
+                        condemned.append(segment)
+        return count, condemned
+
+    def _find(self, keys: bytes) -> Numbers:
+        """Returns the keys' slots, but hides purged blocks that the sweep has not reached."""
+        slots = self._index.find(keys)
+        if self._retention.has_unswept:
+            slots[self._retention.is_purged(self._header_by_slot["label"][slots])] = 0
+        return slots
 
     def _clear(self, slots: Numbers) -> tuple[int, list[Segment]]:
-        touched = [self._segments[n] for n in np.unique(self._segment_by_slot[slots]).tolist()]
+        touched = np.unique(self._segment_by_slot[slots])
         count = self._remove(slots)
-        emptied = [segment for segment in touched if not len(self._slots_of(segment))]
+        numbers = touched[self._blocks_by_segment[touched] == 0].tolist()
+        emptied = [self._segments[number] for number in numbers]
         for segment in emptied:
             segment.condemned = True
         return count, emptied
@@ -156,6 +187,7 @@ class Catalogue:
         segment.number = spare.pop() if spare else len(self._segments) + 1
         self._segments[segment.number] = segment
         self._begun_at_by_segment = widened(self._begun_at_by_segment, segment.number)
+        self._blocks_by_segment = widened(self._blocks_by_segment, segment.number)
         self._begun_at_by_segment[segment.number] = segment.begun_at_us
 
     def _slots_for(self, keys: bytes) -> Numbers:
@@ -195,3 +227,4 @@ class Catalogue:
         sizes = self._header_by_slot["size"][slots]
         self.blocks += sign * int(np.count_nonzero(sizes))
         self.payload_bytes += sign * int(sizes.sum())
+        np.add.at(self._blocks_by_segment, self._segment_by_slot[slots], np.int64(sign))

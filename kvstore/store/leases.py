@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from enum import Flag, auto
 
-from kvstore.base.arrays import Extents, Numbers
+from kvstore.base.arrays import Extents, Numbers, Runs
 from kvstore.base.labels import Labels
 from kvstore.eviction.policy import Cause
 
 
 class SizeMismatchError(ValueError):
-    """A reader's buffer differs in size from the stored block. The session tells the client."""
+    """A client's buffer differs in size from the stored block. The session tells the client."""
 
     def __init__(self, position: int, stored_bytes: int) -> None:
         super().__init__(f"block {position} has {stored_bytes} bytes")
@@ -18,8 +18,9 @@ class SizeMismatchError(ValueError):
 
 
 def check_sizes(stored_sizes: Numbers, buffer_sizes: Numbers) -> None:
-    """Raises unless each of the leading stored blocks has the size of the buffer for it."""
-    if len(wrong := (stored_sizes != buffer_sizes[: len(stored_sizes)]).nonzero()[0]):
+    """Raises unless each stored block, whose size is not 0, has the size of the buffer for it."""
+    differs = stored_sizes != buffer_sizes[: len(stored_sizes)]
+    if differs.any() and len(wrong := (differs & (stored_sizes != 0)).nonzero()[0]):
         raise SizeMismatchError(int(wrong[0]), int(stored_sizes[wrong[0]]))
 
 
@@ -73,9 +74,13 @@ class Reservation:
     payload_bytes: int
     # The positions of the missing blocks that found no room.
     left_out: Numbers
+    # Who writes, and whether that writer's bound is all that left blocks out.
+    client: int = 0
+    capped: bool = False
 
-    # The caller sets the rest before it publishes the blocks. There is one label for each slot.
+    # The caller sets the rest before it publishes the blocks. Each slot has a label and a run.
     labels: Labels | None = None
+    runs: Runs | int = 0
     cause: Cause = Cause.PUT
     cost_per_byte: float = 0.0
     # The blocks have yet to be written to a lower tier.

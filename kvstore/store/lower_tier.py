@@ -44,7 +44,7 @@ class LowerTier(Protocol):
     """A tier below memory: the disk or the backing store.
 
     `WriteBehind` writes to it and `Prefetcher` reads from it, each from several threads at once.
-    Only `read`, `write`, `sweep` and `close` do I/O, and no method raises.
+    Only `find`, `read`, `write`, `sweep` and `close` do I/O, and no method raises.
     """
 
     counts: TierCounters
@@ -53,6 +53,8 @@ class LowerTier(Protocol):
     writers: int
     read_bytes: int
     write_bytes: int
+    # A read takes in a gap of up to this between two records, rather than stop at it.
+    gap_bytes: int
     # How long to wait for more blocks before a write that is not full.
     linger_s: float
 
@@ -68,6 +70,9 @@ class LowerTier(Protocol):
     def wants(self, keys: bytes) -> Flags:
         """Returns which of the blocks the tier lacks, or is about to lose."""
 
+    def find(self, keys: bytes) -> None:
+        """Brings into the catalogue those of these missing blocks that only the tier knows of."""
+
     def expect(self, headers: Headers) -> None:
         """Announces the next blocks with parents first, since their writes may end in any order."""
 
@@ -79,11 +84,11 @@ class LowerTier(Protocol):
     def read(self, run: RecordRun, blocks: list[Views]) -> Flags:
         """Fills `blocks`, and returns which of them passed their checksum.
 
-        The catalogue forgets the others, so that a reader does not try the same record for ever.
+        The catalogue forgets damaged records, but not those that met a passing error.
         """
 
-    def sweep(self, purged: bool) -> int:
-        """Hides purged and expired blocks, begins to erase them, and returns how many."""
+    def sweep(self, purged: bool) -> None:
+        """Removes purged and expired blocks from the catalogue, and begins to erase them."""
 
     @property
     def erasing(self) -> bool:

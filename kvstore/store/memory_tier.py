@@ -4,17 +4,19 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import groupby, islice
 
 import numpy as np
 
-from kvstore.base.arrays import KEY, Flags, Numbers, widened
+from kvstore.base.arrays import KEY, Flags, Numbers, Runs, widened
+from kvstore.base.background import in_steps
 from kvstore.base.key_index import KeyIndex
 from kvstore.base.labels import ANY_MODEL, Labels, Retention
 from kvstore.base.limits import MAX_BLOCKS, MAX_LEASE_S
 from kvstore.eviction.policy import Arrival, Cause, Policy, Use, has_room
 from kvstore.store.allocator import ArenaAllocator, aligned
+from kvstore.store.by_value import keys_by_value
 from kvstore.store.leases import Lease, LeasedRead, LeasePurpose, Reservation, check_sizes
 from kvstore.store.segment import Headers
 from kvstore.wire import shard_pb2 as pb
@@ -47,6 +49,7 @@ class MemoryTier:
     ) -> None:
         self._retention = retention or Retention()
         self._label_by_slot: Labels = np.zeros(1, np.uint64)
+        self._run_by_slot: Runs = np.zeros(1, np.uint32)
         # A cold block was promoted as part of a scan and has not been read yet. Its first read does
         # not count as a use, so a scan cannot push out the blocks that are used often.
         self._cold_by_slot: Flags = np.zeros(1, np.bool_)
@@ -75,7 +78,7 @@ class MemoryTier:
     def lookup(self, keys: bytes) -> int:
         """Returns how many leading blocks are in memory. That is not a use of them."""
         with self._lock:
-            return leading(self._index.find(keys))
+            return leading(self._find(keys))
 
     def lease(
         self, keys: bytes, sizes: Numbers, lease_s: float, reported: bool = False
@@ -86,7 +89,7 @@ class MemoryTier:
         that a replica's report tells the policy of this use, so that it is not counted twice.
         """
         with self._lock:
-            found = self._index.find(keys)
+            found = self._find(keys)
             slots = found[: leading(found)]
             stored_sizes = self._allocator.size_by_slot[slots]
             check_sizes(stored_sizes, sizes)
@@ -116,15 +119,19 @@ class MemoryTier:
         parent: bytes,
         lease_s: float,
         stored_below: Flags | None = None,
+        client: int = 0,
     ) -> Reservation:
         """Makes room for as many of a chain's missing blocks as fit, evicting others if needed.
 
         `parent` is the key before the first, or empty. Blocks that are `stored_below` do not count
         as missing. The reserved blocks stay invisible until `commit`.
+
+        A reservation lasts for as long as its writer is frozen. So the reservations of one `client`
+        take at most half of the arena together, and the put is `capped` if that left blocks out.
         """
         with self._lock:
             self._expire_leases()
-            found = self._index.find(keys)
+            found = self._find(keys)
             absent = found == 0 if stored_below is None else (found == 0) & ~stored_below
             missing = absent.nonzero()[0]
             # Pin the chain's stored blocks, so that its tail cannot evict its own head.
@@ -142,10 +149,14 @@ class MemoryTier:
             needed_bytes = in_memory.cumsum()[missing]
             if len(missing) and len(self._leases) > 1:
                 room_bytes -= self._leased_bytes(lease, revocable, room_bytes - needed_bytes[-1])
-            positions = missing[needed_bytes <= room_bytes]
+            fitting = missing[needed_bytes <= room_bytes]
+            positions = fitting[: self._count_within_cap(sizes[fitting], client)]
             slots = self._allocate(np.frombuffer(keys, KEY)[positions], sizes[positions], revocable)
             self._counts["duplicate_blocks"] += len(found) - len(missing)
-            return self._start_reservation(keys, parent, lease, missing, slots)
+            reservation = self._start_reservation(keys, parent, lease, missing, slots)
+            reservation.client = client
+            reservation.capped = len(slots) == len(positions) < len(fitting)
+            return reservation
 
     def commit(self, reservation: Reservation, resumable: bool = False) -> int:
         """Publishes the written blocks, and returns how many leading ones are now in memory.
@@ -213,13 +224,16 @@ class MemoryTier:
     def sizes(self, keys: bytes) -> Numbers:
         """Returns each block's size, or 0 if it is not in memory."""
         with self._lock:
-            return self._allocator.size_by_slot[self._index.find(keys)]
+            return self._allocator.size_by_slot[self._find(keys)]
 
-    def ranked(self) -> bytes:
-        """Returns every key in memory, with the most valuable first."""
+    def runs(self, keys: bytes) -> Runs:
+        """Returns each block's run, or 0 if it has none or is not in memory."""
         with self._lock:
-            slots, key_by_slot = self._policy.ranking(), self._index.key_by_slot.copy()
-        return key_by_slot[np.fromiter(slots, np.int64)].tobytes()
+            return self._run_by_slot[self._index.find(keys)]
+
+    def ranked(self) -> Iterator[bytes]:
+        """Yields every key in memory in batches, with the most valuable first."""
+        return keys_by_value(self._lock, self._index, self._policy.sort_keys)
 
     def touch(self, keys: bytes) -> None:
         with self._lock:
@@ -246,12 +260,12 @@ class MemoryTier:
             slots = self._index.find(keys)
             self._remove(np.unique(slots[slots != 0]))
 
-    def sweep(self) -> int:
-        """Removes the blocks that are purged or have expired, and returns how many."""
-        with self._lock:
-            slots = self._index.published_slots()
-            self._remove(dead := slots[self._retention.is_dead(self._label_by_slot[slots])])
-            return len(dead)
+    def sweep(self) -> None:
+        """Removes the blocks that are purged or have expired."""
+        for step in in_steps(self._index.end_slot):
+            with self._lock:
+                slots = self._index.published_slots(step)
+                self._remove(slots[self._retention.is_dead(self._label_by_slot[slots])])
 
     def begin_promotion(
         self, keys: bytes, sizes: Numbers, revocable: LeasePurpose
@@ -287,14 +301,15 @@ class MemoryTier:
     def lease_for_copy(self, headers: Headers, lease_s: float) -> LeasedRead:
         """Leases those of the blocks that are in memory, without counting that as a use.
 
-        It fills in each header's label and size, with a size of 0 for a missing block. The lease
-        can be revoked, so the caller must check `is_valid` after it has copied.
+        It fills in each header's label, run and size, with a size of 0 for a missing block. The
+        lease can be revoked, so the caller must check `is_valid` after it has copied.
         """
         with self._lock:
             found = self._index.find(headers["key"].tobytes())
             slots = found[found != 0]
             headers["size"] = self._allocator.size_by_slot[found]
             headers["label"] = self._label_by_slot[found]
+            headers["run"] = self._run_by_slot[found]
             lease = self._start_lease(slots, lease_s, LeasePurpose.WRITE_BEHIND)
             return LeasedRead(lease, self._allocator.extents(slots), int(headers["size"].sum()))
 
@@ -348,6 +363,23 @@ class MemoryTier:
                 end += length
             assert end == allocator.capacity_bytes
 
+    def _find(self, keys: bytes) -> Numbers:
+        """Returns the keys' slots. Purged blocks that the sweep has not reached are removed now."""
+        if self._retention.has_unswept:
+            slots = np.unique(self._index.find(keys))
+            self._remove(slots[self._retention.is_purged(self._label_by_slot[slots]) & (slots > 0)])
+        return self._index.find(keys)
+
+    def _count_within_cap(self, sizes: Numbers, client: int) -> int:
+        """Returns how many leading blocks the client may reserve, which is always at least one."""
+        if not client:
+            return len(sizes)
+        taken_bytes = sum(
+            each.payload_bytes for each in self._reservations if each.client == client
+        )
+        left_bytes = self.capacity_bytes // 2 - taken_bytes
+        return max(int(sizes.cumsum().searchsorted(left_bytes, "right")), 1)
+
     def _leased_bytes(self, own: Lease, revocable: LeasePurpose, harmless_bytes: int) -> int:
         """Returns how many bytes others' leases keep, or 0 if that is surely harmless."""
         sizes = self._allocator.size_by_slot
@@ -382,7 +414,9 @@ class MemoryTier:
         highest = int(slots.max(initial=0))
         self._label_by_slot = widened(self._label_by_slot, highest)
         self._cold_by_slot = widened(self._cold_by_slot, highest)
+        self._run_by_slot = widened(self._run_by_slot, highest)
         self._label_by_slot[slots], self._cold_by_slot[slots] = labels, False
+        self._run_by_slot[slots] = reservation.runs
         return won
 
     def _remove(self, slots: Numbers) -> None:

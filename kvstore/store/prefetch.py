@@ -16,6 +16,8 @@ from queue import SimpleQueue
 
 import numpy as np
 
+from kvstore.base.arrays import KEY, Flags
+from kvstore.base.background import keep_running
 from kvstore.keys import KEY_BYTES
 from kvstore.store import segment as seg
 from kvstore.store import views as v
@@ -34,6 +36,8 @@ _KEYS_PER_FETCH = 512
 _SHORT_GET_BYTES = 4 << 20
 _HOLD_S = 5.0
 _ROOM_RETRY_S = 0.01
+# A get ends at a block that it has fetched this often in vain.
+_MAX_TRIES = 3
 
 
 class _Urgency(IntEnum):
@@ -70,6 +74,8 @@ class _Cursor:
     ended: bool = False
     # The position of a block that no tier has, or -1.
     missing_at: int = -1
+    # How often the awaited block has been fetched.
+    tries: int = 0
 
     @property
     def urgency(self) -> _Urgency:
@@ -129,9 +135,7 @@ class Prefetcher:
         }
         for tier, queue in self._queues.items():
             for _ in range(tier.readers + 1):
-                threading.Thread(
-                    target=self._read_loop, args=(queue,), name="kvstore-read", daemon=True
-                ).start()
+                keep_running("read", partial(self._read_loop, queue))
 
     def prefetch(self, keys: bytes) -> None:
         """Starts to fetch blocks that a lookup found below memory. A get is likely to follow."""
@@ -187,12 +191,15 @@ class Prefetcher:
         key = some_keys(cursor.keys, position, 1)
         with self._lock:
             cursor.awaited, cursor.next = position, max(cursor.next, position)
+            cursor.tries = 0
             waiters = self._waiters.setdefault(key, set())
             waiters.add(cursor)
             try:
                 while (left_s := until - time.monotonic()) > 0:
                     arrived = key not in self._in_flight and self._memory.holds(key)[0]
                     if not arrived and key not in self._in_flight:
+                        if cursor.tries >= _MAX_TRIES:
+                            return False
                         # It failed, or was evicted, or has not had its turn.
                         cursor.next, cursor.missing_at = position, -1
                     self._line_up(cursor)
@@ -280,7 +287,9 @@ class Prefetcher:
         if cursor.missing_at != cursor.next and (keys := self._next_absent(cursor)):
             for tier in self._lines:
                 max_bytes = min(tier.read_bytes, self._budget_bytes // 4)
-                if tier.readable and (run := tier.catalogue.locate(keys, max_bytes)):
+                if tier.readable and (
+                    run := tier.catalogue.locate(keys, max_bytes, tier.gap_bytes)
+                ):
                     if seg.sizes_of(run.headers)[0] <= self._memory.capacity_bytes:
                         return tier, run
                     break
@@ -301,8 +310,11 @@ class Prefetcher:
         count = len(reservation.slots)
         run = RecordRun(run.segment, run.headers[:count], run.used_at[:count])
         reservation.labels = run.headers["label"]
+        reservation.runs = run.headers["run"]
+        cursor.tries += needed_now
         fetch = _Fetch(cursor, tier, run, reservation, split_keys(some_keys(keys, 0, count)))
-        cursor.next += count
+        is_unbroken = some_keys(cursor.keys, cursor.next, count) == some_keys(keys, 0, count)
+        cursor.next += count if is_unbroken else 1
         self._in_flight.update(fetch.keys)
         self._count_in_flight(fetch, +1)
         self._count_ahead(fetch, +1)
@@ -318,27 +330,32 @@ class Prefetcher:
             first = len(present) if present.all() else int(present.argmin())
             cursor.next += first
             if first < len(present):
-                return some_keys(keys, first, int(np.append(present[first:], True).argmax()))
+                return np.frombuffer(keys, KEY)[~present].tobytes()
         return b""
 
     def _read_loop(self, queue: SimpleQueue[_Fetch | None]) -> None:
         while fetch := queue.get():
-            run, reservation = fetch.run, fetch.reservation
-            sizes = seg.sizes_of(run.headers)
-            blocks = list(v.split(v.at(self._arena, reservation.extents), sizes.tolist()))
-            intact = fetch.tier.read(run, blocks)
-            size_bytes = int(sizes[intact].sum())
-            fetch.tier.counts.add(read_blocks=int(intact.sum()), read_bytes=size_bytes)
-            with self._lock:
-                self.fetched_bytes += size_bytes
-                cold = self.fetched_bytes - run.used_at > len(self._arena)
-                fetch.lease = self._memory.finish_promotion(reservation, intact, cold, _HOLD_S)
-                self._finish(fetch)
-                self._launch_due()
-                for key in self._waiters.keys() & fetch.keys:
-                    for cursor in self._waiters[key]:
-                        assert cursor.woken
-                        cursor.woken.notify()
+            sizes = seg.sizes_of(fetch.run.headers).tolist()
+            intact = np.zeros(len(sizes), np.bool_)
+            try:
+                blocks = list(v.split(v.at(self._arena, fetch.reservation.extents), sizes))
+                intact = fetch.tier.read(fetch.run, blocks)
+            finally:
+                self._publish(fetch, intact)
+
+    def _publish(self, fetch: _Fetch, intact: Flags) -> None:
+        size_bytes = int(seg.sizes_of(fetch.run.headers)[intact].sum())
+        fetch.tier.counts.add(read_blocks=int(intact.sum()), read_bytes=size_bytes)
+        with self._lock:
+            self.fetched_bytes += size_bytes
+            cold = self.fetched_bytes - fetch.run.used_at > len(self._arena)
+            fetch.lease = self._memory.finish_promotion(fetch.reservation, intact, cold, _HOLD_S)
+            self._finish(fetch)
+            self._launch_due()
+            for key in self._waiters.keys() & fetch.keys:
+                for cursor in self._waiters[key]:
+                    assert cursor.woken
+                    cursor.woken.notify()
 
     def _finish(self, fetch: _Fetch) -> None:
         self._in_flight.difference_update(fetch.keys)

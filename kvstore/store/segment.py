@@ -3,7 +3,6 @@
 import re
 import secrets
 import struct
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,34 +16,47 @@ from kvstore.store import views as v
 from kvstore.store.allocator import aligned
 from kvstore.store.views import PAGE_BYTES, Views, paged
 
-FORMAT = 1
-FORMAT_NAME = f"kvstore-format-{FORMAT}"
-NAME = re.compile(r"([0-9]{16})-([0-9a-f]{16})(?:-([0-9]{1,8}))?\.segment")
-
-HEADER = np.dtype(
-    [
-        ("nonce", "<u8"),
-        ("offset", "<u4"),
-        ("size", "<u4"),
-        ("checksum", "<u8"),
-        ("parent", KEY),
-        ("key", KEY),
-        ("label", "<u8"),
-    ]
+FORMAT = 2
+NAME = re.compile(
+    r"(?P<time>[0-9]{16})-(?P<nonce>[0-9a-f]{16})(?:-(?P<blocks>[0-9]{1,8}))?"
+    r"(?P<v2>(?:-(?P<label>[0-9a-f]{16})-(?P<head>[0-9a-f]{32}))?-v2)?\.segment"
 )
+
+_FORMAT_1_FIELDS = [
+    ("nonce", "<u8"),
+    ("offset", "<u4"),
+    ("size", "<u4"),
+    ("checksum", "<u8"),
+    ("parent", KEY),
+    ("key", KEY),
+    ("label", "<u8"),
+]
+_FORMAT_2_FIELDS = [
+    ("salt", "<u8"),
+    ("expires_at_ms", "<u8"),
+    ("pinned_until_ms", "<u8"),
+    ("run", "<u4"),
+    ("flags", "<u4"),
+]
+# In memory every header has this form. A record of format 1 has zeros in the later fields.
+HEADER = np.dtype(_FORMAT_1_FIELDS + _FORMAT_2_FIELDS)
+_STORED_HEADERS = {1: np.dtype(_FORMAT_1_FIELDS), 2: HEADER}
+# This bit of `flags` marks a copy that was stored only because there was room for it.
+EXPENDABLE = 1
 Headers = NDArray[np.void]
 # Fills the views from an offset of the segment.
 ReadAt = Callable[[int, Views], None]
 
-# A record's checksum covers its header from the key on, and then its payload.
-_CHECKED_FROM = 40
+# A record's checksum covers its key and its label, and then its payload.
+_CHECKED = slice(40, 64)
+# Headers of both formats start at multiples of this.
+_HEADER_ALIGNMENT_BYTES = 32
 _TRAILER = struct.Struct("<8sQQ40x")
 _MAGIC = b"kvsindex"
 _LIKELY_INDEX_BYTES = 16 << 10
 _SCAN_BYTES = 1 << 20
-# A read takes in a gap of up to this, rather than stop at it.
-_GAP_BYTES = 2 * PAGE_BYTES
-_ZEROS, _DISCARD = v.page_buffer(PAGE_BYTES), v.page_buffer(_GAP_BYTES)
+MAX_GAP_BYTES = 2 << 20
+_ZEROS, _DISCARD = v.page_buffer(PAGE_BYTES), v.page_buffer(MAX_GAP_BYTES)
 
 
 @dataclass(eq=False)
@@ -64,26 +76,30 @@ class Segment:
     oldest_labels: dict[int, int] = field(default_factory=dict)
     # It holds purged bytes, or nothing of use, and must be deleted.
     condemned: bool = False
+    # Some of its records are EXPENDABLE.
+    has_expendable: bool = False
 
     def __post_init__(self) -> None:
         parts = NAME.fullmatch(self.name)
         assert parts
-        self.begun_at_us, self.nonce = int(parts[1]), int(parts[2], 16)
-        self.named_blocks = int(parts[3] or 0)
+        self.begun_at_us, self.nonce = int(parts["time"]), int(parts["nonce"], 16)
+        self.named_blocks = int(parts["blocks"] or 0)
+        self.stored_header = _STORED_HEADERS[2 if parts["v2"] else 1]
 
 
-def new_name(named_blocks: int = 0) -> str:
+def new_name(time_us: int, description: str = "") -> str:
+    """`description` is what a backing store's listing tells of the segment."""
     # A nonce is never 0, which is what unwritten space holds.
-    stem = f"{time.time_ns() // 1000:016}-{secrets.randbits(64) | 1:016x}"
-    return stem + (f"-{named_blocks}" if named_blocks else "") + ".segment"
+    return f"{time_us:016}-{secrets.randbits(64) | 1:016x}{description}-v2.segment"
 
 
 def checksums(headers: Headers, blocks: list[Views]) -> NDArray[np.uint64]:
     checked = headers.tobytes()
+    seeds = (headers["salt"] ^ headers["expires_at_ms"]).tolist()
     sums = []
     for index, block in enumerate(blocks):
         start = index * HEADER.itemsize
-        hasher = xxh3_64(checked[start + _CHECKED_FROM : start + HEADER.itemsize])
+        hasher = xxh3_64(checked[start + _CHECKED.start : start + _CHECKED.stop], seeds[index])
         for piece in block:
             hasher.update(piece)
         sums.append(hasher.intdigest())
@@ -94,8 +110,8 @@ def batch_bytes(headers: Headers) -> int:
     return paged(headers.nbytes) + paged(int(aligned(sizes_of(headers)).sum()))
 
 
-def index_bytes(blocks: int) -> int:
-    return paged(blocks * HEADER.itemsize + _TRAILER.size)
+def index_bytes(blocks: int, header: np.dtype = HEADER) -> int:
+    return paged(blocks * header.itemsize + _TRAILER.size)
 
 
 def sizes_of(headers: Headers) -> Numbers:
@@ -115,17 +131,17 @@ def pack_batch(headers: Headers, blocks: list[Views], segment: Segment, offset: 
 
 
 def pack_index(headers: Headers, segment: Segment) -> memoryview:
-    body = headers.tobytes()
+    body = _converted(headers, segment.stored_header).tobytes()
     body += _TRAILER.pack(_MAGIC, len(headers), xxh3_64_intdigest(body, segment.nonce))
     index = v.page_buffer(paged(len(body)))
     index[-len(body) :] = body
     return index
 
 
-def run_length(headers: Headers) -> int:
+def run_length(headers: Headers, gap_bytes: int) -> int:
     """How many leading records of one segment are near enough for one read."""
     gaps = _gaps(headers)
-    return 1 + int(np.append((gaps < 0) | (gaps > _GAP_BYTES), True).argmax())
+    return 1 + int(np.append((gaps < 0) | (gaps > gap_bytes), True).argmax())
 
 
 def read_run(read: ReadAt, headers: Headers, blocks: list[Views]) -> Flags:
@@ -139,17 +155,18 @@ def read_index(read: ReadAt, segment: Segment) -> Headers | None:
     """Returns the headers in the segment's index, or None if that is missing or damaged."""
     if segment.size_bytes < PAGE_BYTES:
         return None
-    likely_bytes = index_bytes(segment.named_blocks) if segment.named_blocks else 0
+    stored = segment.stored_header
+    likely_bytes = index_bytes(segment.named_blocks, stored) if segment.named_blocks else 0
     tail = _read_tail(read, segment, likely_bytes or _LIKELY_INDEX_BYTES)
     magic, count, checksum = _TRAILER.unpack(tail[-_TRAILER.size :])
-    if magic != _MAGIC or index_bytes(count) > segment.size_bytes:
+    if magic != _MAGIC or (size_bytes := index_bytes(count, stored)) > segment.size_bytes:
         return None
-    if index_bytes(count) > len(tail):
-        tail = _read_tail(read, segment, index_bytes(count))
-    body = tail[: -_TRAILER.size][len(tail) - _TRAILER.size - count * HEADER.itemsize :]
+    if size_bytes > len(tail):
+        tail = _read_tail(read, segment, size_bytes)
+    body = tail[: -_TRAILER.size][len(tail) - _TRAILER.size - count * stored.itemsize :]
     if xxh3_64_intdigest(body, segment.nonce) != checksum:
         return None
-    headers = np.frombuffer(body, HEADER)
+    headers = _converted(np.frombuffer(body, stored), HEADER)
     return headers if _lie_within(headers, segment).all() else None
 
 
@@ -174,8 +191,10 @@ def scan(read: ReadAt, segment: Segment, tolerated: tuple[type[OSError], ...] = 
         with suppress(*tolerated):
             read(start, [content[start : start + _SCAN_BYTES]])
             failed_reads -= 1
-    rows = np.frombuffer(content, HEADER)
-    headers = rows[rows["nonce"] == segment.nonce]
+    stored = segment.stored_header
+    count = max((len(content) - stored.itemsize) // _HEADER_ALIGNMENT_BYTES + 1, 0)
+    rows: Headers = np.ndarray(count, stored, content, strides=_HEADER_ALIGNMENT_BYTES)
+    headers = _converted(rows[rows["nonce"] == segment.nonce], HEADER)
     places = headers[["offset", "size"]].tolist()
     blocks = [[content[offset : offset + size_bytes]] for offset, size_bytes in places]
     good = checksums(headers, blocks) == headers["checksum"]
@@ -186,6 +205,15 @@ def scan(read: ReadAt, segment: Segment, tolerated: tuple[type[OSError], ...] = 
         ~(np.isin(headers["offset"], whole["offset"]) | np.isin(headers["key"], whole["key"]))
     ]
     return ScanResult(whole, len(np.unique(broken["offset"])), failed_reads)
+
+
+def _converted(headers: Headers, header: np.dtype) -> Headers:
+    if headers.dtype == header:
+        return headers
+    converted = np.zeros(len(headers), header)
+    for name, _ in _FORMAT_1_FIELDS:
+        converted[name] = headers[name]
+    return converted
 
 
 def _lie_within(headers: Headers, segment: Segment) -> Flags:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvstore.base.arrays import KEY, Flags, Numbers
+from kvstore.base.arrays import KEY, Flags, Numbers, Runs
 from kvstore.base.labels import Labels, Retention, models_of
 from kvstore.eviction.policy import Cause, Policy
 from kvstore.keys import KEY_BYTES
@@ -77,6 +77,8 @@ class TieredStore:
         """Returns how many leading blocks are stored, and starts to fetch those below memory."""
         key_count = len(keys) // KEY_BYTES
         in_memory = self.memory.lookup(keys)
+        if self.tiers and in_memory < key_count:
+            self.tiers[-1].find(keys[in_memory * KEY_BYTES :])
         stored = self._leading_stored(keys, in_memory)
         self.memory.count(lookup_hit_blocks=stored, lookup_miss_blocks=key_count - stored)
         if stored > in_memory:
@@ -91,6 +93,8 @@ class TieredStore:
         """
         key_count, all_keys = len(keys) // KEY_BYTES, keys + other_keys
         memory_sizes = self.memory.sizes(all_keys)
+        if self.tiers and not memory_sizes.all():
+            self.tiers[-1].find(all_keys)
         stored: Flags = self._add_sizes_below(all_keys, memory_sizes) != 0
         hits = int(np.count_nonzero(stored[:key_count]))
         self.memory.count(lookup_hit_blocks=hits, lookup_miss_blocks=key_count - hits)
@@ -114,7 +118,9 @@ class TieredStore:
         started = time.monotonic()
         total = 0
         if self.tiers:
-            stored_sizes = self._sizes(keys)
+            if not (stored_sizes := self._sizes(keys)).all():
+                self.tiers[-1].find(keys)
+                stored_sizes = self._sizes(keys)
             total = leading(stored_sizes)
             check_sizes(stored_sizes[:total], sizes)
         read = self.memory.lease(keys, sizes, lease_s, reported)
@@ -124,7 +130,8 @@ class TieredStore:
             if total < len(sizes):
                 self.memory.count(get_miss_blocks=len(sizes) - total)
             if self.activity:
-                self.activity.note_read(some_keys(keys, 0, total))
+                used = some_keys(keys, 0, total)
+                self.activity.note_read(used, self.memory.runs(used))
             if self.tiers:
                 self._note_read(keys, sizes, 0, done)
             if done == total or not max_wait_s:
@@ -159,25 +166,35 @@ class TieredStore:
                 self.memory.count(get_miss_blocks=total - done)
 
     def reserve(
-        self, keys: bytes, sizes: Numbers, parent: bytes, lease_s: float, max_wait_s: float
+        self,
+        keys: bytes,
+        sizes: Numbers,
+        parent: bytes,
+        lease_s: float,
+        max_wait_s: float,
+        client: int = 0,
     ) -> PendingPut:
         """Makes room in memory for the blocks that no tier has.
 
         The caller writes their payload, and then calls `commit` or `memory.abort`. This waits in
         one case only: the chain's earlier blocks fill the memory and are still being written to
         the first lower tier, so that nothing could be stored without waiting.
+
+        Raises SizeMismatchError if a block is stored with another size.
         """
         until = time.monotonic() + min(max_wait_s, lease_s * _WAIT_FRACTION)
         self.replicas.expire()
+        check_sizes(self._sizes(keys), sizes)
         if not self._writers:
-            return PendingPut(self.memory.reserve(keys, sizes, parent, lease_s), sizes, False)
+            reservation = self.memory.reserve(keys, sizes, parent, lease_s, None, client)
+            return PendingPut(reservation, sizes, reservation.capped)
         writer = self._writers[0]
         while True:
             finished_writes = writer.finished_writes
             stored_below = self._sizes_below(keys) != 0
-            reservation = self.memory.reserve(keys, sizes, parent, lease_s, stored_below)
+            reservation = self.memory.reserve(keys, sizes, parent, lease_s, stored_below, client)
             left_out = reservation.left_out
-            resumable = (
+            resumable = reservation.capped or (
                 len(left_out) > 0
                 and writer.tier.writable
                 and 2 * int(sizes[left_out[0]]) <= self.memory.capacity_bytes
@@ -189,13 +206,16 @@ class TieredStore:
             # The reservation is empty. Ending it frees its lease for the next try.
             self.memory.commit(reservation, resumable=True)
 
-    def commit(self, put: PendingPut, labels: Labels, kind: "pb.PutKind.ValueType" = pb.NEW) -> int:
+    def commit(
+        self, put: PendingPut, labels: Labels, runs: Runs, kind: "pb.PutKind.ValueType" = pb.NEW
+    ) -> int:
         """Publishes a put's blocks, and returns how many leading ones are now stored in any tier.
 
-        The new blocks are queued for the lower tiers. `labels` has an entry for every offered key.
+        The new blocks are queued for the lower tiers. Every offered key has a label and a run.
         """
         reservation, new = put.reservation, put.reservation.positions
         reservation.labels, reservation.ranked = labels[new], kind == pb.HANDED_OFF
+        reservation.runs = runs[new]
         reservation.cause = _CAUSES.get(kind, Cause.MOVED)
         reservation.unwritten = kind in _CAUSES and self._lower_tier_writable()
         if len(new) and self.replicas:
@@ -214,22 +234,29 @@ class TieredStore:
                 self.activity.stored.add(keys.tobytes())
         return count
 
-    def sweep(self, purged: bool) -> int:
-        """Removes purged and expired blocks, and returns the largest number that one tier lost."""
-        return max([self.memory.sweep(), *(tier.sweep(purged) for tier in self.tiers)])
+    def sweep(self) -> None:
+        """Removes purged and expired blocks from every tier. One thread at a time may call it."""
+        purges, purged = self.retention.purges, self.retention.has_unswept
+        self.memory.sweep()
+        for tier in self.tiers:
+            tier.sweep(purged)
+        self.retention.swept_purges = purges
 
     @property
     def erasing(self) -> bool:
-        return any(tier.erasing for tier in self.tiers)
+        return self.retention.has_unswept or any(tier.erasing for tier in self.tiers)
 
-    def touch(self, keys: bytes) -> None:
+    def note_read_elsewhere(self, keys: bytes) -> None:
         """Marks blocks as used in every tier, because they were read on another shard."""
         self.memory.touch(keys)
-        self.touch_lower_tiers(keys)
+        for tier in self.tiers:
+            tier.catalogue.use(keys, self._prefetcher.fetched_bytes, here=False)
 
     def touch_lower_tiers(self, keys: bytes) -> None:
         for tier in self.tiers:
             tier.catalogue.use(keys, self._prefetcher.fetched_bytes)
+        if self.activity and self.tiers:
+            self.activity.read.add(keys)
 
     def wants(self, keys: bytes, worth_memory: Flags) -> Flags:
         """Returns which blocks a replica should put: the missing ones that would be kept.
@@ -246,12 +273,17 @@ class TieredStore:
         return status
 
     def tier_statuses(self) -> list[pb.TierStatus]:
-        return [writer.status() for writer in self._writers]
+        # This is read first, so that a backlog of 0 comes with counts that are final.
+        unspared_blocks = self.activity.unspared_blocks if self.activity else 0
+        statuses = [writer.status() for writer in self._writers]
+        for status in statuses[:1]:
+            status.backlog_blocks += unspared_blocks
+        return statuses
 
     def close(self) -> None:
         """Writes all blocks in memory to the lower tiers, and closes those."""
         if self._writers:
-            sizes = self.memory.sizes(keys := self.memory.ranked())
+            sizes = self.memory.sizes(keys := b"".join(self.memory.ranked()))
             for writer in self._writers:
                 writer.add_last(keys, sizes)
         for writer in self._writers:

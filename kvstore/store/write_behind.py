@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstore.base.arrays import KEY, Numbers
+from kvstore.base.background import keep_running
 from kvstore.base.limits import MAX_KEYS_PER_CALL
 from kvstore.store import segment as seg
 from kvstore.store import views as v
@@ -65,7 +66,7 @@ class WriteBehind:
         self._writing: set[bytes] = set()
         self._ending = self._ended = False
         for _ in range(tier.writers):
-            threading.Thread(target=self._write_loop, name="kvstore-write", daemon=True).start()
+            keep_running("write", self._write_loop)
 
     def add(self, keys: NDArray[np.void], parents: NDArray[np.void], sizes: Numbers) -> None:
         with self._lock:
@@ -136,6 +137,8 @@ class WriteBehind:
                 while len(retry) and not (self.tier.writable or self._ended):
                     time.sleep(_RETRY_S)
             finally:
+                if batch.read:
+                    self._memory.end_lease(batch.read.lease)
                 self._finish(batch.keys, retry)
 
     def _next_batch(self) -> _Batch | None:

@@ -99,6 +99,10 @@ class Channel:
             self._unread = self.socket.recv(READ_BYTES)
         return bool(self._unread)
 
+    def has_answer(self, wait_s: float) -> bool:
+        """Returns whether the peer sends or hangs up within this time. It does not raise."""
+        return bool(self._unread or self._readable.poll(max(wait_s, 0) * 1000))
+
     def await_hang_up(self) -> None:
         while self.has_more():
             self._unread = b""

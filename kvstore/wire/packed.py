@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvstore.base.arrays import Extents, Flags, Numbers
+from kvstore.base.arrays import Extents, Flags, Numbers, Runs
 from kvstore.base.limits import MAX_BLOCK_BYTES, MAX_KEYS_PER_CALL
 from kvstore.keys import KEY_BYTES
 from kvstore.wire import _keys
@@ -23,6 +23,16 @@ def pack_keys(keys: Sequence[bytes]) -> bytes:
         return _keys.join(keys if isinstance(keys, list) else list(keys))
     except TypeError as error:
         raise TypeError(f"keys must be a list of bytes, as Namespace.keys gives: {error}") from None
+
+
+def runs_of(keys: Sequence[bytes]) -> Runs:
+    return np.array([getattr(key, "run", 0) for key in keys], np.uint32)
+
+
+def unpack_runs(runs: bytes, key_count: int) -> Runs:
+    if len(runs) not in (0, 4 * key_count):
+        raise ProtocolError(f"{len(runs)} bytes of runs came with {key_count} keys")
+    return np.frombuffer(runs, "<u4") if runs else np.zeros(key_count, np.uint32)
 
 
 def count_keys(keys: bytes) -> int:

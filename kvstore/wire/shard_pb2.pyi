@@ -11,6 +11,7 @@ payload: that moves through the mapped arena (shm), by one-sided reads and write
 Packed fields are little-endian arrays, so that a long prompt costs no per-key parsing:
   keys       16 bytes each, at most 262,144
   sizes      uint32 each: a block's bytes, from 1 to 1 GiB
+  runs       uint32 each: the run that a block is placed by, or 0 if it is placed by its key
   positions  uint32 each: indexes into the request's keys, ascending
   extents    pairs of int64: an offset into the arena and a length. Read in order, they are the
              blocks' payload back to back. One extent may span blocks, and one block extents.
@@ -48,6 +49,31 @@ ACTIVE: ShardState.ValueType  # 0
 LEAVING: ShardState.ValueType  # 1
 GONE: ShardState.ValueType  # 2
 global___ShardState = ShardState
+
+class _Destination:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _DestinationEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Destination.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    MEMORY: _Destination.ValueType  # 0
+    DISK: _Destination.ValueType  # 1
+    """The others go straight to the disk, and evict nothing from memory."""
+    FREE_DISK: _Destination.ValueType  # 2
+    """The blocks are refused unless the disk has room for them without evicting."""
+    FREE_DISK_EXPENDABLE: _Destination.ValueType  # 3
+    """As FREE_DISK, and they are the first to be evicted unless a client reads them there."""
+
+class Destination(_Destination, metaclass=_DestinationEnumTypeWrapper): ...
+
+MEMORY: Destination.ValueType  # 0
+DISK: Destination.ValueType  # 1
+"""The others go straight to the disk, and evict nothing from memory."""
+FREE_DISK: Destination.ValueType  # 2
+"""The blocks are refused unless the disk has room for them without evicting."""
+FREE_DISK_EXPENDABLE: Destination.ValueType  # 3
+"""As FREE_DISK, and they are the first to be evicted unless a client reads them there."""
+global___Destination = Destination
 
 class _PutKind:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -221,12 +247,20 @@ class Topology(google.protobuf.message.Message):
     AS_OF_MS_FIELD_NUMBER: builtins.int
     COPIES_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
+    PLACES_RUNS_FIELD_NUMBER: builtins.int
+    SPARE_FIELD_NUMBER: builtins.int
     clustered: builtins.bool
     digest: builtins.int
     """A hash of the members and the number of copies."""
     as_of_ms: builtins.int
     """Redis's time when the shard last read it. Of two topologies, the later counts."""
     copies: builtins.int
+    places_runs: builtins.bool
+    """Every member places blocks by run. Until then, clients place new blocks by key, and the fields
+    from here on are not set.
+    """
+    spare: builtins.bool
+    """The shard after a block's owner keeps a spare copy on its disk."""
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]: ...
     def __init__(
@@ -237,8 +271,10 @@ class Topology(google.protobuf.message.Message):
         as_of_ms: builtins.int = ...,
         copies: builtins.int = ...,
         members: collections.abc.Iterable[global___Member] | None = ...,
+        places_runs: builtins.bool = ...,
+        spare: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["as_of_ms", b"as_of_ms", "clustered", b"clustered", "copies", b"copies", "digest", b"digest", "members", b"members"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["as_of_ms", b"as_of_ms", "clustered", b"clustered", "copies", b"copies", "digest", b"digest", "members", b"members", "places_runs", b"places_runs", "spare", b"spare"]) -> None: ...
 
 global___Topology = Topology
 
@@ -252,6 +288,7 @@ class Member(google.protobuf.message.Message):
     WEIGHT_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     HANDING_OFF_FIELD_NUMBER: builtins.int
+    UNSETTLED_FIELD_NUMBER: builtins.int
     id: builtins.str
     address: builtins.str
     zone: builtins.str
@@ -259,7 +296,11 @@ class Member(google.protobuf.message.Message):
     leaving: builtins.bool
     """The shard owns no keys any more, but still answers reads."""
     handing_off: builtins.bool
-    """It may hold blocks that their owners lack, so a reader asks it about every key."""
+    """A reader that knows no runs asks this shard about every key. With `places_runs` that is set for
+    all members, so that such a reader finds blocks wherever their run is.
+    """
+    unsettled: builtins.bool
+    """With `places_runs`: the shard may hold blocks that their owners lack."""
     def __init__(
         self,
         *,
@@ -269,8 +310,9 @@ class Member(google.protobuf.message.Message):
         weight: builtins.int = ...,
         leaving: builtins.bool = ...,
         handing_off: builtins.bool = ...,
+        unsettled: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "handing_off", b"handing_off", "id", b"id", "leaving", b"leaving", "weight", b"weight", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "handing_off", b"handing_off", "id", b"id", "leaving", b"leaving", "unsettled", b"unsettled", "weight", b"weight", "zone", b"zone"]) -> None: ...
 
 global___Member = Member
 
@@ -308,6 +350,9 @@ class Registration(google.protobuf.message.Message):
     SETTLED_DIGEST_FIELD_NUMBER: builtins.int
     PURGED_AS_OF_MS_FIELD_NUMBER: builtins.int
     ERASING_FIELD_NUMBER: builtins.int
+    PLACES_RUNS_FIELD_NUMBER: builtins.int
+    SPARE_FIELD_NUMBER: builtins.int
+    LATEST_LABEL_MS_FIELD_NUMBER: builtins.int
     id: builtins.str
     address: builtins.str
     zone: builtins.str
@@ -323,6 +368,11 @@ class Registration(google.protobuf.message.Message):
     """The shard has applied every purge that Redis had at this time."""
     erasing: builtins.bool
     """The bytes of purged blocks are still in the shard's segments."""
+    places_runs: builtins.bool
+    spare: builtins.bool
+    """The shard has a disk, and both sends and keeps spare copies."""
+    latest_label_ms: builtins.int
+    """No label on the shard was later than this at `seen_at_ms`. It is by the shard's own clock."""
     @property
     def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Each tenant's bytes of memory and disk on this shard. A shard without --tenants has one tenant,
@@ -344,8 +394,11 @@ class Registration(google.protobuf.message.Message):
         settled_digest: builtins.int = ...,
         purged_as_of_ms: builtins.int = ...,
         erasing: builtins.bool = ...,
+        places_runs: builtins.bool = ...,
+        spare: builtins.bool = ...,
+        latest_label_ms: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "copies", b"copies", "erasing", b"erasing", "id", b"id", "purged_as_of_ms", b"purged_as_of_ms", "region", b"region", "seen_at_ms", b"seen_at_ms", "settled_digest", b"settled_digest", "started_at_ms", b"started_at_ms", "state", b"state", "weights", b"weights", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "copies", b"copies", "erasing", b"erasing", "id", b"id", "latest_label_ms", b"latest_label_ms", "places_runs", b"places_runs", "purged_as_of_ms", b"purged_as_of_ms", "region", b"region", "seen_at_ms", b"seen_at_ms", "settled_digest", b"settled_digest", "spare", b"spare", "started_at_ms", b"started_at_ms", "state", b"state", "weights", b"weights", "zone", b"zone"]) -> None: ...
 
 global___Registration = Registration
 
@@ -431,10 +484,15 @@ class PurgeReply(google.protobuf.message.Message):
     ABSENT_FIELD_NUMBER: builtins.int
     SHARED_FIELD_NUMBER: builtins.int
     REMOVED_BLOCKS_FIELD_NUMBER: builtins.int
+    UNRECORDED_FIELD_NUMBER: builtins.int
     shared: builtins.bool
     """If false, Redis was out of reach and only this shard knows so far."""
     removed_blocks: builtins.int
     """The most blocks that one tier of the called shard lost. A misspelt model gives 0."""
+    unrecorded: builtins.bool
+    """The backing store may still have purged blocks, and the shard would forget the purge if it
+    restarted now, because neither a disk nor Redis has the record.
+    """
     @property
     def done(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The ids of the shards that have erased the blocks (done), that have hidden them and are still
@@ -453,8 +511,9 @@ class PurgeReply(google.protobuf.message.Message):
         absent: collections.abc.Iterable[builtins.str] | None = ...,
         shared: builtins.bool = ...,
         removed_blocks: builtins.int = ...,
+        unrecorded: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["absent", b"absent", "done", b"done", "erasing", b"erasing", "removed_blocks", b"removed_blocks", "shared", b"shared"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["absent", b"absent", "done", b"done", "erasing", b"erasing", "removed_blocks", b"removed_blocks", "shared", b"shared", "unrecorded", b"unrecorded"]) -> None: ...
 
 global___PurgeReply = PurgeReply
 
@@ -714,7 +773,7 @@ class TierStatus(google.protobuf.message.Message):
     payload_bytes: builtins.int
     blocks: builtins.int
     backlog_blocks: builtins.int
-    """Waiting to be written, or being written."""
+    """Waiting to be written, or being written. For a disk, that includes spare copies for others'."""
     read_blocks: builtins.int
     """The rest count since the start."""
     read_bytes: builtins.int
@@ -950,15 +1009,21 @@ class Hello(google.protobuf.message.Message):
 
     TICKET_FIELD_NUMBER: builtins.int
     UCX_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
     ticket: builtins.bytes
     ucx: builtins.bool
+    client: builtins.int
+    """The same random number on all connections of one client, whose puts share one bound on the
+    memory that they reserve. With 0, the connection has that bound to itself.
+    """
     def __init__(
         self,
         *,
         ticket: builtins.bytes = ...,
         ucx: builtins.bool = ...,
+        client: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ticket", b"ticket", "ucx", b"ucx"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "ticket", b"ticket", "ucx", b"ucx"]) -> None: ...
 
 global___Hello = Hello
 
@@ -1085,9 +1150,10 @@ class News(google.protobuf.message.Message):
     TOPOLOGY_FIELD_NUMBER: builtins.int
     HOT_KEYS_FIELD_NUMBER: builtins.int
     HOT_COPIES_FIELD_NUMBER: builtins.int
+    HOT_BLOCKS_FIELD_NUMBER: builtins.int
     hot_keys: builtins.bytes
-    """This shard's hot blocks. For each, that many of the first shards in its rank have a copy, and a
-    client may read from any of them.
+    """This shard's hot runs, each named by the first key that is read of it. That many of the first
+    shards in its rank have a copy of that many blocks, and a client may read from any of them.
     """
     @property
     def topology(self) -> global___Topology:
@@ -1095,15 +1161,18 @@ class News(google.protobuf.message.Message):
 
     @property
     def hot_copies(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def hot_blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
         topology: global___Topology | None = ...,
         hot_keys: builtins.bytes = ...,
         hot_copies: collections.abc.Iterable[builtins.int] | None = ...,
+        hot_blocks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["topology", b"topology"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["hot_copies", b"hot_copies", "hot_keys", b"hot_keys", "topology", b"topology"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hot_blocks", b"hot_blocks", "hot_copies", b"hot_copies", "hot_keys", b"hot_keys", "topology", b"topology"]) -> None: ...
 
 global___News = News
 
@@ -1505,6 +1574,8 @@ class Reserve(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
+    RUNS_FIELD_NUMBER: builtins.int
+    DESTINATION_FIELD_NUMBER: builtins.int
     keys: builtins.bytes
     sizes: builtins.bytes
     parent: builtins.bytes
@@ -1527,6 +1598,10 @@ class Reserve(google.protobuf.message.Message):
     to continue after `parent`. Every piece then has `parent` as its parent. Only eviction uses
     this, so a shard that does not know the field stores the pieces as a chain.
     """
+    runs: builtins.bytes
+    """Empty if every block is placed by its key."""
+    destination: global___Destination.ValueType
+    """Set by another shard, over TCP. A shard without a disk takes the blocks into memory anyway."""
     def __init__(
         self,
         *,
@@ -1539,8 +1614,10 @@ class Reserve(google.protobuf.message.Message):
         kind: global___PutKind.ValueType = ...,
         labels: builtins.bytes = ...,
         checkpoint: builtins.bool = ...,
+        runs: builtins.bytes = ...,
+        destination: global___Destination.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "keys", b"keys", "kind", b"kind", "labels", b"labels", "lease_ms", b"lease_ms", "model", b"model", "parent", b"parent", "patience_ms", b"patience_ms", "sizes", b"sizes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "destination", b"destination", "keys", b"keys", "kind", b"kind", "labels", b"labels", "lease_ms", b"lease_ms", "model", b"model", "parent", b"parent", "patience_ms", b"patience_ms", "runs", b"runs", "sizes", b"sizes"]) -> None: ...
 
 global___Reserve = Reserve
 
@@ -1552,6 +1629,7 @@ class Reserved(google.protobuf.message.Message):
     EXTENTS_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
+    MISMATCH_FIELD_NUMBER: builtins.int
     positions: builtins.bytes
     """The blocks to write: the leading missing ones that there is room for."""
     extents: builtins.bytes
@@ -1559,6 +1637,10 @@ class Reserved(google.protobuf.message.Message):
     """When there is nothing to write: how many leading keys are stored."""
     more: builtins.bool
     """Blocks were left out, and a Reserve for the rest of the chain should find room for more."""
+    @property
+    def mismatch(self) -> global___SizeMismatch:
+        """Set instead of the others when a client offers a stored key with another size."""
+
     def __init__(
         self,
         *,
@@ -1566,8 +1648,10 @@ class Reserved(google.protobuf.message.Message):
         extents: builtins.bytes = ...,
         count: builtins.int = ...,
         more: builtins.bool = ...,
+        mismatch: global___SizeMismatch | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "extents", b"extents", "more", b"more", "positions", b"positions"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["mismatch", b"mismatch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "extents", b"extents", "mismatch", b"mismatch", "more", b"more", "positions", b"positions"]) -> None: ...
 
 global___Reserved = Reserved
 

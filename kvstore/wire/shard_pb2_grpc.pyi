@@ -11,6 +11,7 @@ payload: that moves through the mapped arena (shm), by one-sided reads and write
 Packed fields are little-endian arrays, so that a long prompt costs no per-key parsing:
   keys       16 bytes each, at most 262,144
   sizes      uint32 each: a block's bytes, from 1 to 1 GiB
+  runs       uint32 each: the run that a block is placed by, or 0 if it is placed by its key
   positions  uint32 each: indexes into the request's keys, ascending
   extents    pairs of int64: an offset into the arena and a length. Read in order, they are the
              blocks' payload back to back. One extent may span blocks, and one block extents.

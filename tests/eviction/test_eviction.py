@@ -22,7 +22,7 @@ from kvstore_loadtest.eviction.bench import fleets_for, own_workload
 from kvstore_loadtest.eviction.replay import RealTier
 from kvstore_loadtest.eviction.workloads import WORKLOADS
 from kvstore_loadtest.redis_server import redis_program
-from support import KIB, MIB, chain, command, need
+from support import KIB, MIB, chain, command, need, ranking
 
 LINES = ['{"input_length": 1000, "hash_ids": [7, 8]}', '{"input_length": 600, "hash_ids": [7, 9]}']
 TRACE = [Request(1000, [1, 2]), Request(600, [1, 3])]
@@ -91,7 +91,7 @@ def test_of_two_blocks_the_cheaper_to_recompute_for_each_byte_goes_first():
     policy = HitDensityPolicy()
     for slot, cost in ((1, 1e-9), (2, 1e-10), (3, 1e-8)):
         store(policy, slot, cost_per_byte=cost)
-    assert list(policy.ranking()) == [3, 1, 2]
+    assert ranking(policy, [1, 2, 3]) == [3, 1, 2]
     assert list(policy.victims()) == [2, 1, 3]
 
 
@@ -170,7 +170,7 @@ def test_real_shards_give_the_simulators_hit_rate(fleet, shards):
     need(redis_program(), "redis-server")
     trace = own_workload("retrieval", 600)
     simulation = Simulation(trace, fleet := fleets_for(trace)[fleet], shards=shards)
-    with RealTier(500, fleet, shards) as tier:
+    with RealTier(500, fleet, shards, simulation.runs) as tier:
         real = simulation.run_on(tier)
     simulated, lru = (simulation.run(name, 500) for name in ("placement", "lru"))
     assert real.token_hit_rate == pytest.approx(simulated.token_hit_rate, abs=0.01)

@@ -10,6 +10,7 @@ from kvstore.analysis.shard_model import keys_of
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
 from kvstore.eviction.policy import Arrival, Cause, Use
+from support import ranking
 
 POLICIES = [TailFirstLru, HitDensityPolicy, partial(HitDensityPolicy, clustered=True)]
 
@@ -52,7 +53,7 @@ def test_the_contract_of_every_policy(make_policy, seed):
         elif roll < 0.55 and (free := [b for b in known if not any(b in each for each in pinned)]):
             policy.discard(gone := list(set(rng.choices(free, k=2))))
             parent_of = {b: p * (p not in gone) for b, p in parent_of.items() if b not in gone}
-            assert sorted(policy.ranking()) == sorted(parent_of)
+            assert sorted(ranking(policy, list(parent_of))) == sorted(parent_of)
         elif roll < 0.62 and known:
             pinned.append(rng.choices(known, k=2))
             policy.pin(pinned[-1])
@@ -90,5 +91,5 @@ def test_a_block_that_was_never_touched_goes_first(make_policy):
     admit(policy, [2], [0], cause=Cause.MOVED)
     policy.pin([2])
     policy.unpin([2])
-    assert list(policy.ranking()) == [1, 2]
+    assert ranking(policy, [1, 2]) == [1, 2]
     assert list(policy.victims()) == [2, 1]

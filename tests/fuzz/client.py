@@ -13,6 +13,7 @@ from hyperframe import frame as h2
 
 import kvstore
 from fuzz.wire import ARENA_BYTES, numbers
+from kvstore.client import calls
 from kvstore.client.shard_client import ShardClient
 from kvstore.transport.shm import ShmClientEnd
 from kvstore.transport.tcp import TcpClientEnd
@@ -110,6 +111,12 @@ def fuzz_client_frames(draw):
                     troubles.append(error)
                     return 0
 
+        def ask(self, request, deadline, wait_s):
+            return request, deadline
+
+        def hear(self, question, answer):
+            return calls.ask(self, question[0], answer, question[1])
+
         def hear_news(self):
             def ping(channel, _):
                 news = channel.ask(pb.Request(heartbeat={}), "news").news
@@ -133,11 +140,9 @@ def _use(draw, cache):
     match draw.below(6):
         case 0:
             assert 0 <= cache.lookup(keys) <= len(keys)
-        case 1:
-            assert 0 <= cache.put(keys, blocks) <= len(keys)
-        case 2:
+        case 1 | 2:
             try:
-                assert 0 <= cache.get(keys, blocks) <= len(keys)
+                assert 0 <= draw.pick(cache.put, cache.get)(keys, blocks) <= len(keys)
             except ValueError as error:
                 if "but the stored block has" not in str(error):
                     raise

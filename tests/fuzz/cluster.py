@@ -13,6 +13,7 @@ from kvstore.base.rendezvous import RendezvousHash
 from kvstore.cli.status import status
 from kvstore.shard import statefulset
 from kvstore.shard.cluster.membership import Membership
+from kvstore.shard.cluster.redis_link import RedisLink
 from kvstore.shard.purge_log import PurgeLog
 from kvstore.wire import shard_pb2 as pb
 
@@ -35,10 +36,11 @@ def fuzz_redis_entries(draw):
     clock = Clock()
     retention, own = Retention(clock=clock), registration("own")
     purges = PurgeLog({"": retention}, clock, {}, json.dumps)
-    membership = Membership("redis://redis.invalid", own, clock, purges, len, bool)
+    link = RedisLink("redis://redis.invalid")
+    membership = Membership(link, own, clock, purges, len, bool)
     pipeline = SimpleNamespace(time=tuple, hgetall=str, hset=slice, zadd=lambda *_, gt: None)
     pipeline.zrange = lambda *_, withscores: None
-    membership._redis = SimpleNamespace(pipeline=lambda: pipeline, hdel=slice)
+    link._client = SimpleNamespace(pipeline=lambda: pipeline, hdel=slice)
     for _ in range(2):
         answers = [(NOW_MS // 1000, 0), dict(draw.some(entry, 3)), draw.some(purge, 2)]
         pipeline.execute = lambda answers=answers: answers

@@ -24,6 +24,7 @@ from kvstore.shard.metadata import ShardMetadata
 from kvstore.shard.purge_log import PurgeLog
 from kvstore.store import segment as seg
 from kvstore.store import views as v
+from kvstore.store.backing.listing import State
 from kvstore.store.backing.s3 import S3Bucket
 from kvstore.store.backing.shared_folder import SharedFolder
 from kvstore.store.backing.tier import BackingBounds, BackingTier
@@ -48,7 +49,9 @@ def segment_file(draw):
     begun_at_us = draw.pick(*[time.time_ns() // 1000] * 3, draw.below(10**16))
     nonce = draw.pick(*[draw.below(1 << 16) + 1] * 3, draw.number())
     blocks = draw.pick("", f"-{len(keys)}", f"-{len(keys)}", f"-{draw.number() % 10**8}")
-    segment = seg.Segment(f"{begun_at_us:016}-{nonce:016x}{blocks}.segment", 0)
+    described = f"{blocks}-{draw.number():016x}-{draw.pick(bytes(16), keys[0]).hex()}-v2"
+    rest = draw.pick(blocks, "-v2", described)
+    segment = seg.Segment(f"{begun_at_us:016}-{nonce:016x}{rest}.segment", 0)
     payloads = [[memoryview(block_of(key))] for key in keys]
     headers = np.zeros(len(keys), seg.HEADER)
     headers["key"], headers["parent"] = keys, [draw.key() for _ in keys]
@@ -104,7 +107,7 @@ def fuzz_disk_folder(draw):
             return False
         with closing(tier):
             tier.catalogue.use(b"".join(KEYS), 0)
-            listed = tier.catalogue.ranked()
+            listed = b"".join(tier.catalogue.ranked())
             assert len(listed) == 16 * tier.catalogue.blocks
             return serves_any(tier, folder)
 
@@ -112,12 +115,16 @@ def fuzz_disk_folder(draw):
 def fuzz_backing_folder(draw):
     with folder_of_segments(draw) as folder:
         files = {path for path in folder.iterdir() if path.is_file()}
-        with patch.object(BackingTier, "_poll_loop", lambda tier: tier._polled.set()):
+        with patch.multiple(
+            BackingTier, _poll_loop=lambda tier: tier._polled.set(), _list_all_loop=lambda _: None
+        ):
             tier = BackingTier(SharedFolder(folder), "", BackingBounds(size_bytes=1 << 30))
-        tier._list()
+        tier._list_recent()
+        tier._list_all()
         tier._trim()
-        tier._read_indexes()
-        assert not tier._unread, "a purge would wait for ever"
+        tier._indexes.read_newest(0)
+        tier.close()
+        assert not tier._listing.counts[State.UNREAD], "a purge would wait for ever"
         assert all(map(Path.exists, files)), "a name made it trim a store that has room"
         return serves_any(tier, folder)
 
@@ -159,6 +166,7 @@ def fuzz_s3_replies(draw):
         (lambda: [(name + "", size + 0) for name, size in bucket.names("")], LISTING),
         (lambda: bucket.read("a", 0, [v.page_buffer(8)]), bytes(8)),
         (lambda: bucket.write("a", v.page_buffer(8)), b""),
+        (bucket.now_ms, LISTING),
         (lambda: bucket.delete("a"), b""),
     )
     status = draw.pick(200, 200, 200, 206, 301, 404, 500)

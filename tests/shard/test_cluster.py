@@ -289,7 +289,8 @@ def test_a_partition_between_network_namespaces():
 
 
 def test_a_shard_keeps_its_id_and_its_keys_at_a_new_address(start_cluster, tmp_path):
-    cluster, flags = start_cluster(), [("--disk", f"{tmp_path}/{name}:16MiB") for name in "ab"]
+    cluster = start_cluster("--no-spare")
+    flags = [("--disk", f"{tmp_path}/{name}:16MiB") for name in "ab"]
     cluster.settle(*(shards := [cluster.add(MEMORY, *each) for each in flags]))
     ids = [status(shard).cluster.id for shard in shards]
     with connect(shards[0]) as cache:

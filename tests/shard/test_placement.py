@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kvstore.base.rendezvous import RendezvousHash
-from kvstore.store.hot_blocks import COOL_AFTER_S, HotBlockTracker
+from kvstore.store.hot_blocks import COOL_AFTER_S, HotBlockTracker, HotRun
 from kvstore.wire import shard_pb2 as pb
 from support import chain
 
@@ -65,10 +65,19 @@ def test_placement_is_the_same_in_every_release():
 def test_only_a_block_that_is_a_large_share_of_the_reads_gets_copies_and_it_cools():
     heat, hot, warm = HotBlockTracker(), b"h" * 16, b"w" * 16
     for turn in range(2000):
-        heat.note_read(hot + warm * (turn % 8 == 0) + os.urandom(48))
-    assert heat.take_wanted() == {hot: 4}
-    heat.note_copied({hot: 4}, now=0)
+        keys = hot + warm * (turn % 8 == 0) + os.urandom(48)
+        heat.note_read(keys, np.zeros(len(keys) // 16, np.uint32))
+    wanted = heat.take_wanted()
+    assert wanted == {hot: HotRun(hot, 4)}
+    heat.note_copied(wanted, now=0)
     heat.note_copied({}, now=COOL_AFTER_S - 1)
-    assert heat.copies == {hot: 4}
+    assert heat.copied == wanted
     heat.note_copied({}, now=COOL_AFTER_S)
-    assert heat.copies == {}
+    assert heat.copied == {}
+
+
+def test_the_shared_start_of_a_run_is_hot_as_a_whole():
+    heat, shared = HotBlockTracker(), b"".join(chain("system", 40))
+    for turn in range(32):
+        heat.note_read(shared + os.urandom(16 * 120), np.repeat(np.uint32([7, 8 + turn]), [64, 96]))
+    assert heat.take_wanted() == {shared[:16]: HotRun(shared, 4)}

@@ -144,7 +144,7 @@ def test_a_block_on_its_way_between_tiers_is_purged_too(tmp_path, moment):
             assert (rig.lookup(keys) if moment == "read" else rig.put(keys, SIZE)) == 4
             wait_until(reached)
             retention.purge(ANY_MODEL, 1)
-            rig.tiered.sweep(purged=True)
+            rig.tiered.sweep()
         wait_until(lambda: not (rig.tiered.erasing or rig.tiered.memory.status().reservations))
         assert (rig.lookup(keys), rig.written().blocks, served(disk, keys)) == (0, 0, set())
     assert in_files(tmp_path, keys) == 0

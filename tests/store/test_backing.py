@@ -187,9 +187,9 @@ def flipped(offset):
 @pytest.mark.parametrize(
     ("change", "lost"),
     [
-        (flipped(4096 + 10 * BLOCK), KEYS[10:11]),
+        (flipped(8192 + 10 * BLOCK), KEYS[10:11]),
         (flipped(-100), []),
-        (lambda content: content[: 4096 + 50 * BLOCK + 4096], KEYS[50:]),
+        (lambda content: content[: 8192 + 50 * BLOCK + 4096], KEYS[50:]),
     ],
     ids=["payload", "index", "truncated"],
 )

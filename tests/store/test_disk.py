@@ -254,7 +254,7 @@ def test_a_second_shard_on_the_folder_is_refused(start, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("thesis.tex", "not a kvstore folder"), ("kvstore-format-2", "upgrade kvstore")],
+    [("thesis.tex", "not a kvstore folder"), ("kvstore-format-3", "upgrade kvstore")],
 )
 def test_a_folder_that_is_not_ours_is_left_as_it_is(tmp_path, name, cause):
     (tmp_path / name).write_text("kept")

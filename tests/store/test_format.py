@@ -39,17 +39,18 @@ def test_what_any_release_stored_opens_whole(start_shard, tmp_path, version, tie
 
 
 def test_a_segment_reads_as_its_document_says(tmp_path):
-    keys = chain("a", 3)
+    keys = kvstore.Namespace("model", "1", "bf16", 4).keys(range(12))
     with Rig(MIB, open_disk(tmp_path)) as rig:
         rig.store(keys, 100)
     [path] = segments(tmp_path)
     content, nonce = path.read_bytes(), int(path.stem.split("-")[1], 16)
     magic, count, checksum = struct.unpack("<8sQQ40x", content[-64:])
-    index = content[-64 * (count + 1) : -64]
+    index = content[-64 - 96 * count : -64]
     assert (magic, count, checksum) == (b"kvsindex", 3, xxh3_64_intdigest(index, nonce))
     assert (len(content), content[: len(index)]) == (3 * 4096, index)
     for at, (parent, key) in enumerate(zip([bytes(16), *keys], keys, strict=False)):
-        header, offset = index[64 * at :][:64], 4096 + 128 * at
+        header, offset = index[96 * at :][:96], 4096 + 128 * at
         assert content[offset:][:100] == payload(key, 100)
-        checksum = xxh3_64_intdigest(header[40:] + payload(key, 100))
-        assert struct.unpack("<QIIQ16s16s8x", header) == (nonce, offset, 100, checksum, parent, key)
+        checksum = xxh3_64_intdigest(header[40:64] + payload(key, 100))
+        fields = struct.unpack("<QIIQ16s16s8xQQQII", header)
+        assert fields == (nonce, offset, 100, checksum, parent, key, 0, 0, 0, keys[0].run, 0)

@@ -101,7 +101,7 @@ def test_against_a_model(seed):
         if seed % 2 and rng.random() < 0.02:
             pool.forget(b"".join(gone := rng.sample(rng.choice(chains), 3)))
             assert not pool.holds(b"".join(gone)).any()
-            assert len(pool.ranked()) == 16 * pool.status().blocks
+            assert len(b"".join(pool.ranked())) == 16 * pool.status().blocks
             forgotten_at = clock.now
         step(rng.choice(clients))
     while clients:

@@ -5,9 +5,11 @@ import secrets
 from collections.abc import Mapping
 
 from kvstore.base.labels import Clock
+from kvstore.keys import KEY_BYTES
 from kvstore.shard.cluster.handoff import HandOff
 from kvstore.shard.cluster.local_blocks import LocalBlocks
 from kvstore.shard.cluster.membership import Membership
+from kvstore.shard.cluster.redis_link import RedisLink
 from kvstore.shard.metadata import ShardMetadata
 from kvstore.shard.purge_log import PurgeLog
 from kvstore.shard.settings import Settings
@@ -40,8 +42,9 @@ class ClusterAgent:
         assert settings.redis
         self._settings = settings
         self._tenants = tenants
+        link = RedisLink(settings.redis, settings.redis_prefix)
         self.membership = Membership(
-            settings.redis, own, clock, purges, self._catch_up_on_purges, tenants.is_erasing
+            link, own, clock, purges, self._catch_up_on_purges, tenants.is_erasing
         )
         self.membership.learn_purges()
         own.started_at_ms = clock.now_ms()
@@ -56,12 +59,13 @@ class ClusterAgent:
         """Hands this shard's blocks to the others, unless it is about to restart on its disk."""
         if not self.membership.connected:
             return
-        if self._will_restart_on_its_disk():
+        is_wanted = self._is_pod_wanted()
+        if is_wanted:
             _log.info("this is a restart, so the blocks stay on disk", extra={"event": "restart"})
             self._handoff.leave_now()
             return
         sent_before = self._handoff.limiter.sent_blocks
-        complete = self._handoff.leave_within(timeout_s)
+        complete = self._handoff.leave_within(timeout_s, is_removed=is_wanted is False)
         sent_blocks = self._handoff.limiter.sent_blocks - sent_before
         _log.log(
             logging.INFO if complete else logging.WARNING,
@@ -84,7 +88,7 @@ class ClusterAgent:
             if orphans := self._handoff.orphaned_tenants(membership.view):
                 whose = f"those of [{orphans[0]}]" if orphans[0] else "its blocks"
                 raise ValueError(f"no other shard may take {whose}: start one first")
-            self._handoff.leave(keep_blocks=False)
+            self._handoff.leave(keep_blocks=False, is_removed=True)
         emptied = self._handoff.await_left(_DRAIN_WAIT_S) and not self._tenants.is_erasing()
         status = self.status()
         status.state = pb.GONE if emptied else pb.LEAVING
@@ -99,9 +103,12 @@ class ClusterAgent:
         topology = self.topology(tenant.quota.name)
         if topology.digest == known_digest:
             topology = pb.Topology(clustered=True, digest=known_digest, as_of_ms=topology.as_of_ms)
-        hot_copies = tenant.store.activity.hot_blocks.copies
+        hot = tenant.store.activity.hot_blocks.copied
         return pb.News(
-            topology=topology, hot_keys=b"".join(hot_copies), hot_copies=hot_copies.values()
+            topology=topology,
+            hot_keys=b"".join(hot),
+            hot_copies=[run.copies for run in hot.values()],
+            hot_blocks=[len(run.keys) // KEY_BYTES for run in hot.values()],
         )
 
     def status(self) -> pb.ClusterStatus:
@@ -126,17 +133,17 @@ class ClusterAgent:
         for tenant in self._tenants:
             tenant.store.serves_lower_tiers = True
 
-    def _will_restart_on_its_disk(self) -> bool:
-        """Answers False when in doubt, because a needless hand-off loses no block."""
+    def _is_pod_wanted(self) -> bool | None:
+        """Returns whether this pod will restart on its disk, or None if that is in doubt."""
         pod = self._settings.pod
         stores = [tenant.store for tenant in self._tenants]
         if not (pod and all(store.tiers and store.tiers[0].writable for store in stores)):
-            return False
+            return None
         try:
             return bool(self._settings.disks) and pod.is_wanted()
         except OSError as error:
             _log.warning("cannot tell whether %s will be back, so it hands off: %s", pod, error)
-            return False
+            return None
 
 
 def own_registration(
@@ -156,5 +163,8 @@ def own_registration(
         zone=settings.zone or "",
         region=settings.region or "",
         copies=settings.copies,
+        places_runs=True,
+        # A backing store already keeps a copy that every shard can read.
+        spare=settings.spare and bool(settings.disks) and not settings.backing,
         weights={tenant.quota.name: tenant.weight for tenant in tenants},
     )

@@ -2,13 +2,14 @@
 
 import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from kvstore.base.arrays import KEY, Flags, Numbers
-from kvstore.base.rendezvous import RendezvousHash
+from kvstore.base.background import keep_running, with_pauses
+from kvstore.keys import KEY_BYTES
+from kvstore.shard.cluster.copies import Copies, Occasion
 from kvstore.shard.cluster.local_blocks import LocalBlocks
 from kvstore.shard.cluster.membership import DOWN_AFTER_S, Membership, MembershipView
 from kvstore.shard.cluster.migrator import BlockMigrator, RateLimiter
@@ -19,43 +20,21 @@ from kvstore.wire.control import Credentials
 PROPAGATION_S = 3.0
 _TICK_S = 0.1
 _RETRY_S = 1.0
+_REFRESH_S = 1.0
 # At most this many batches wait to be dropped here. The blocks of any more stay until evicted.
-_MAX_WAITING_STEPS = 4096
-
-
-class _Owners:
-    """The shards that own one tenant's keys in one membership view.
-
-    `me` is this shard's index among them, or -1 if it is leaving.
-    """
-
-    def __init__(self, view: MembershipView, tenant: str, own_id: str) -> None:
-        topology = view.topology(tenant)
-        self.members = [member for member in topology.members if not member.leaving]
-        self.rendezvous = RendezvousHash(self.members, topology.copies)
-        ids = [member.id for member in self.members]
-        self.me = ids.index(own_id) if own_id in ids else -1
-        self.has_others = len(ids) > (own_id in ids)
-
-    def of(self, keys: np.ndarray) -> Numbers:
-        """Returns a row for each key, with the indexes of its owners."""
-        return self.rendezvous.rank(keys.tobytes(), self.rendezvous.copies)
-
-    def others_in(self, shards: Numbers) -> list[tuple[pb.Member, Flags]]:
-        """Returns each other shard that appears in `shards`, with the rows that it appears in."""
-        indexes = np.unique(shards[shards != self.me]).tolist()
-        return [(self.members[index], (shards == index).any(axis=1)) for index in indexes]
+_MAX_WAITING_STEPS = 1 << 16
 
 
 class HandOff:
-    """Sends blocks to other shards: after a change in the cluster, on leaving, and when hot.
+    """Sends blocks to other shards: as spare copies, after a change, on leaving, and when hot.
 
     `ClusterAgent` starts it and tells it to leave. One thread does all the sending, so that
     --handoff-rate bounds it all. Other threads only set the state to leaving and read counters, so
     there is no lock.
 
-    The hand-off is settled when every block here is also on its owners. Until then, clients ask
-    this shard about every key.
+    After a change it makes a *pass* over all blocks, and attends to new ones in between. It is
+    settled once every holder has answered for every block. Until then, clients ask this shard
+    about every key that they miss.
     """
 
     def __init__(
@@ -72,24 +51,30 @@ class HandOff:
             tenant: BlockMigrator(local_blocks[tenant], credentials[tenant], self.limiter)
             for tenant in local_blocks
         }
+        self._copies: list[Copies] = []
         self._digest = 0
         self._changed_at = self._retry_at = 0.0
-        self._settled = self._keeps_blocks = False
-        self._handed_off: deque[tuple[float, LocalBlocks, bytes]] = deque(maxlen=_MAX_WAITING_STEPS)
+        self._pass: Iterator[None] | None = None
+        self._settled = self._pass_is_whole = self._keeps_blocks = False
+        self._occasion = Occasion.CHANGE
+        # Each has a time, and keys to drop then: altogether, or only from memory.
+        self._handed_off: deque[tuple[float, LocalBlocks, bytes, bool]] = deque(
+            maxlen=_MAX_WAITING_STEPS
+        )
         self._left = threading.Event()
 
     @property
     def hot_blocks(self) -> int:
-        return sum(
-            len(each.local_blocks.activity.hot_blocks.copies) for each in self._migrators.values()
-        )
+        trackers = [each.local_blocks.activity.hot_blocks for each in self._migrators.values()]
+        return sum(len(run.keys) for each in trackers for run in each.copied.values()) // KEY_BYTES
 
     def start(self) -> None:
-        threading.Thread(target=self._handoff_loop, name="kvstore-hand-off", daemon=True).start()
+        keep_running("hand-off", self._handoff_loop)
 
-    def leave(self, keep_blocks: bool) -> None:
-        """Starts to leave. Only a shard that will be back keeps its blocks."""
+    def leave(self, keep_blocks: bool, is_removed: bool) -> None:
+        """Starts to leave. A shard that may be back keeps its blocks."""
         self._keeps_blocks = keep_blocks
+        self._occasion = Occasion.REMOVAL if is_removed else Occasion.RESTART
         if self._membership.own.state == pb.ACTIVE:
             self._membership.own.state = pb.LEAVING
             self._membership.wake()
@@ -97,9 +82,9 @@ class HandOff:
     def await_left(self, timeout_s: float) -> bool:
         return self._left.wait(timeout_s)
 
-    def leave_within(self, timeout_s: float) -> bool:
+    def leave_within(self, timeout_s: float, is_removed: bool) -> bool:
         """Leaves but keeps the blocks here. Returns whether all were handed off in time."""
-        self.leave(keep_blocks=True)
+        self.leave(keep_blocks=True, is_removed=is_removed)
         moved_at, sent_blocks = time.monotonic(), self.limiter.sent_blocks
         give_up_at = moved_at + timeout_s
         while not self.await_left(_TICK_S):
@@ -121,23 +106,22 @@ class HandOff:
 
     def orphaned_tenants(self, view: MembershipView) -> list[str]:
         """Returns the tenants whose blocks no other shard may take."""
+        copies = zip(self._migrators, self._copies_in(view), strict=True)
+        return [tenant for tenant, each in copies if not each.has_others]
+
+    def _copies_in(self, view: MembershipView) -> list[Copies]:
         own_id = self._membership.own.id
-        return [each for each in self._migrators if not _Owners(view, each, own_id).has_others]
+        return [Copies(view, name, own_id, each) for name, each in self._migrators.items()]
 
     def _handoff_loop(self) -> None:
-        own, owners = self._membership.own, {}
+        own = self._membership.own
+        self._digest = 0  # After a crash of this thread, everything is looked at again.
         while own.state != pb.GONE:
-            time.sleep(_TICK_S)
-            view = self._membership.view
-            if view.digest != self._digest:
-                self._digest, self._changed_at = view.digest, time.monotonic()
-                self._settled, self._retry_at = False, 0
-                self._handed_off.clear()
-                owners = {
-                    migrator: _Owners(view, tenant, own.id)
-                    for tenant, migrator in self._migrators.items()
-                }
-            self._migrate_round(owners)
+            if (view := self._membership.view).digest != self._digest:
+                self._adopt(view)
+            for copies in self._copies:
+                self._follow_clients(copies)
+            self._advance_pass()
             if own.settled_digest != (settled_digest := self._digest if self._settled else 0):
                 own.settled_digest = settled_digest
                 self._membership.wake()
@@ -145,89 +129,95 @@ class HandOff:
             if self._may_finish_leaving(view):
                 own.state = pb.GONE
         self._membership.heartbeat()
-        for migrator in self._migrators.values() if not self._keeps_blocks else ():
-            migrator.local_blocks.forget(migrator.local_blocks.ranked())
+        for copies in self._copies:
+            copies.blocks.activity.makes_spares = False
+            for keys in () if self._keeps_blocks else copies.blocks.ranked():
+                copies.blocks.forget(keys)
         self._left.set()
 
-    def _migrate_round(self, owners_by_migrator: dict[BlockMigrator, _Owners]) -> None:
-        """Goes through every block after a change or a failure, and otherwise through new ones."""
-        full_pass = not self._settled and time.monotonic() >= self._retry_at
-        working_since, complete = time.thread_time(), True
-        for migrator, owners in owners_by_migrator.items():
-            migrator.start_round(owners.members)
-            keys, are_all = migrator.local_blocks.activity.stored.take()
-            if owners.has_others:
-                keys = migrator.local_blocks.ranked() if full_pass else keys
-                complete &= self._send_to_owners(migrator, owners, keys, full_pass) and (
-                    are_all or full_pass
-                )
-            self._refresh_copies(migrator, owners)
-            self._copy_hot_blocks(migrator, owners)
-        self._settled = complete and (self._settled or full_pass)
-        if full_pass and not complete:
-            worked_s = time.thread_time() - working_since
-            self._retry_at = time.monotonic() + max(_RETRY_S, 10 * worked_s)
+    def _adopt(self, view: MembershipView) -> None:
+        self._digest, self._changed_at = view.digest, time.monotonic()
+        self._settled, self._retry_at, self._pass = False, 0, None
+        self._handed_off.clear()
+        self._copies = self._copies_in(view)
+        for copies in self._copies:
+            copies.migrator.start_pass(copies.members)
+            copies.blocks.activity.makes_spares = copies.makes_spares
 
-    def _send_to_owners(
-        self, migrator: BlockMigrator, owners: _Owners, keys: bytes, full_pass: bool
-    ) -> bool:
-        """Sends blocks to the owners that lack them, and returns whether all owners answered.
-
-        Strays, which are blocks that this shard does not own, are then queued to be dropped here.
-        """
-        complete = True
-        for some, self.waiting_blocks in migrator.steps(keys):
+    def _follow_clients(self, copies: Copies) -> None:
+        """Places the blocks that clients stored, and refreshes the copies of those they use."""
+        activity = copies.blocks.activity
+        keys, are_all = activity.stored.take()
+        # Until they have heard of a change, clients may leave out a new owner.
+        is_recent = time.monotonic() - self._changed_at < PROPAGATION_S
+        for some in copies.migrator.steps(keys) if copies.has_others else ():
             if self._membership.view.digest != self._digest:
-                return False
-            shards = owners.of(some)
-            strays = (shards != owners.me).all(axis=1)
-            # By now clients write every copy of a block themselves, so only strays need sending.
-            if not full_pass and time.monotonic() - self._changed_at > PROPAGATION_S:
-                some, shards, strays = some[strays], shards[strays], strays[strays]
-            for member, theirs in owners.others_in(shards):
-                if not migrator.send(some[theirs], member):
-                    complete, strays[theirs] = False, False
-            if strays.any():
-                due_at = time.monotonic() + PROPAGATION_S
-                self._handed_off.append((due_at, migrator.local_blocks, some[strays].tobytes()))
-            self._copy_hot_blocks(migrator, owners)
-        return complete
+                break
+            are_all &= self._place(copies, some, Occasion.USE, to_other_owners=is_recent)
+        activity.stored.done()
+        if not are_all:
+            self._settled = self._pass_is_whole = False
 
-    def _refresh_copies(self, migrator: BlockMigrator, owners: _Owners) -> None:
-        """Tells the other owners which blocks were read here, so their copies do not age."""
-        keys, _ = migrator.local_blocks.activity.read.take()
-        for some, _ in migrator.steps(keys) if owners.rendezvous.copies > 1 else ():
-            shards = owners.of(some)
-            ours = (shards == owners.me).any(axis=1)
-            for member, theirs in owners.others_in(shards[ours]):
-                migrator.send(some[ours][theirs], member, were_read=True)
+        if time.monotonic() - activity.refreshed_at > _REFRESH_S:
+            activity.refreshed_at, (keys, _) = time.monotonic(), activity.read.take()
+            for some in copies.migrator.steps(keys) if copies.has_copies else ():
+                copies.refresh(some)
 
-    def _copy_hot_blocks(self, migrator: BlockMigrator, owners: _Owners) -> None:
-        tracker, copied = migrator.local_blocks.activity.hot_blocks, {}
-        for key, copies in tracker.take_wanted().items():
-            # Only its first owner decides, though every copy is read.
-            if (
-                owners.has_others
-                and (shards := owners.rendezvous.rank(key, copies))[0, 0] == owners.me
-            ):
-                for member, _ in owners.others_in(shards):
-                    migrator.send(np.frombuffer(key, KEY), member, pb.HOT_COPY)
-                copied[key] = shards.shape[1]
-        if copied or tracker.copies:
+        tracker, copied = activity.hot_blocks, {}
+        for key, run in tracker.take_wanted().items():
+            if shards := copies.spread(*run):
+                copied[key] = run._replace(copies=shards)
+        if copied or tracker.copied:
             tracker.note_copied(copied, time.monotonic())
+
+    def _advance_pass(self) -> None:
+        """Works on the pass for one tick, or sleeps for that long if none is due."""
+        until = time.monotonic() + _TICK_S
+        if not (self._pass or self._settled or time.monotonic() < self._retry_at):
+            self._pass = self._whole_pass()
+        for _ in self._pass or ():
+            if time.monotonic() >= until:
+                return
+        self._pass = None
+        time.sleep(_TICK_S)
+
+    def _whole_pass(self) -> Iterator[None]:
+        working_since, self._pass_is_whole = time.thread_time(), True
+        for copies in filter(lambda each: each.has_others, self._copies):
+            copies.migrator.start_pass(copies.members)
+            self.waiting_blocks = copies.blocks.count
+            for keys in copies.blocks.ranked():
+                for some in copies.migrator.steps(keys):
+                    self._pass_is_whole &= self._place(copies, some, self._occasion)
+                    self.waiting_blocks = max(self.waiting_blocks - len(some), 0)
+                    yield
+        self._settled, self.waiting_blocks = self._pass_is_whole, 0
+        worked_s = time.thread_time() - working_since
+        self._retry_at = time.monotonic() + max(_RETRY_S, 10 * worked_s) * (not self._settled)
+
+    def _place(
+        self, copies: Copies, keys: np.ndarray, occasion: Occasion, to_other_owners: bool = True
+    ) -> bool:
+        """Queues what this shard no longer needs to be dropped. Returns whether all answered."""
+        placed, due_at = (
+            copies.place(keys, occasion, to_other_owners),
+            time.monotonic() + PROPAGATION_S,
+        )
+        for dropped, keep_on_disk in ((placed.strays, False), (placed.spares, True)):
+            if len(dropped):
+                self._handed_off.append((due_at, copies.blocks, dropped.tobytes(), keep_on_disk))
+        return placed.all_answered
 
     def _drop_handed_off(self) -> None:
         """Drops strays once every shard knows of the change, so that none sends them back."""
-        membership = self._membership
-        if not membership.connected or membership.view.digest != self._digest:
-            return
-        keys_by_source: dict[LocalBlocks, list[bytes]] = defaultdict(list)
-        while self._handed_off and self._handed_off[0][0] < time.monotonic():
-            _, local_blocks, keys = self._handed_off.popleft()
-            keys_by_source[local_blocks].append(keys)
-        if membership.own.state == pb.ACTIVE:
-            for local_blocks, parts in keys_by_source.items():
-                local_blocks.forget(b"".join(parts))  # at once, as each call takes linear time
+        membership, now = self._membership, time.monotonic()
+        for _ in with_pauses():
+            is_current = membership.connected and membership.view.digest == self._digest
+            if not (is_current and self._handed_off and self._handed_off[0][0] < now):
+                return
+            _, local_blocks, keys, keep_on_disk = self._handed_off.popleft()
+            if membership.own.state == pb.ACTIVE:
+                local_blocks.forget(keys, keep_on_disk)
 
     def _may_finish_leaving(self, view: MembershipView) -> bool:
         me = view.live.get(self._membership.own.id)

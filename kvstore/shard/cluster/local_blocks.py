@@ -1,8 +1,11 @@
 """The blocks that a hand-off may have to move."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from kvstore.base.arrays import KEY, Numbers
+from kvstore.base.arrays import KEY, Flags, Numbers, Runs
+from kvstore.base.background import in_steps
 from kvstore.keys import KEY_BYTES
 from kvstore.store.block_copies import copy_blocks
 from kvstore.store.disk.tier import DiskTier
@@ -23,10 +26,29 @@ class LocalBlocks:
         self._store = store
         self._disks = [tier for tier in store.tiers if isinstance(tier, DiskTier)]
 
-    def ranked(self) -> bytes:
-        """Returns the keys in memory and then those on disk, each with the most valuable first."""
-        disks = self._disks if self._store.serves_lower_tiers else []
-        return b"".join([self._store.memory.ranked(), *(disk.catalogue.ranked() for disk in disks)])
+    @property
+    def has_disk(self) -> bool:
+        return bool(self._disks)
+
+    @property
+    def count(self) -> int:
+        """A block that is both in memory and on disk counts twice, as `ranked` lists it twice."""
+        return self._store.status().blocks + sum(disk.catalogue.blocks for disk in self._disks)
+
+    def ranked(self) -> Iterator[bytes]:
+        """Yields the keys in memory and then those on disk, each with the most valuable first."""
+        yield from self._store.memory.ranked()
+        for disk in self._disks if self._store.serves_lower_tiers else []:
+            yield from disk.catalogue.ranked()
+
+    def in_memory(self, keys: bytes) -> Flags:
+        return self._store.memory.holds(keys)
+
+    def runs(self, keys: bytes) -> Runs:
+        runs = self._store.memory.runs(keys)
+        for disk in self._disks:
+            runs = np.where(runs, runs, disk.catalogue.runs(keys))
+        return runs
 
     def sizes(self, keys: bytes) -> Numbers:
         sizes = self._store.memory.sizes(keys)
@@ -39,7 +61,14 @@ class LocalBlocks:
         headers["key"] = np.frombuffer(keys, KEY)
         return copy_blocks(self._store.memory, self._store.arena, self._disks, headers)
 
-    def forget(self, keys: bytes) -> None:
-        self._store.memory.forget(keys)
-        for disk in self._disks:
-            disk.forget(keys)
+    def forget(self, keys: bytes, keep_on_disk: bool = False) -> None:
+        """With `keep_on_disk`, it frees only the memory of those blocks that the disk has."""
+        listed = np.frombuffer(keys, KEY)
+        for step in in_steps(len(listed)):
+            some = listed[step]
+            for disk in self._disks:
+                if keep_on_disk:
+                    some = some[disk.catalogue.sizes(some.tobytes()) != 0]
+                else:
+                    disk.forget(some.tobytes())
+            self._store.memory.forget(some.tobytes())

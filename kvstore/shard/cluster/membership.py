@@ -7,17 +7,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from urllib.parse import urlsplit
 
 import redis
 from google.protobuf.message import DecodeError
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+from redis.exceptions import ClusterDownError, MovedError, ReadOnlyError
 from xxhash import xxh3_64_intdigest
 
+from kvstore.base.background import keep_running
 from kvstore.base.labels import Clock
 from kvstore.base.limits import MAX_SHARDS
 from kvstore.base.throttled_log import ThrottledLog
+from kvstore.shard.cluster.redis_link import RedisLink
 from kvstore.shard.purge_log import PurgeLog, well_formed
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
@@ -26,8 +26,8 @@ HEARTBEAT_S = 0.5
 # A shard that has been silent for this long is down, and its copies are made anew.
 DOWN_AFTER_S = 5.0
 _FORGOTTEN_AFTER_MS = 3_600_000
-_TIMEOUT_S = 1.0
-_SHARDS, _PURGES = "kvstore:shards", "kvstore:purges"
+# A change of this much in Redis's time, against ours, is a step of its clock.
+_STEP_MS = 1000
 _log = logging.getLogger("kvstore.shard")
 
 
@@ -64,37 +64,24 @@ class MembershipView:
         if tenant not in self._topologies:
             serving = [each for _, each in sorted(self.live.items()) if tenant in each.weights]
             topology = pb.Topology(clustered=True, copies=max([1, *(s.copies for s in serving)]))
+            # Beside a shard of an earlier release, the digest must be the one that it computes.
+            topology.places_runs = runs = all(each.places_runs for each in serving)
+            topology.spare = topology.copies == 1 and all(each.spare for each in serving)
             for each in serving:
+                unsettled = each.settled_digest != self.digest
                 topology.members.add(
                     id=each.id,
                     address=each.address,
                     zone=each.zone,
                     weight=each.weights[tenant],
                     leaving=each.state == pb.LEAVING,
-                    handing_off=each.settled_digest != self.digest,
+                    handing_off=unsettled or runs,
+                    unsettled=unsettled and runs,
                 )
             topology.digest = xxh3_64_intdigest(topology.SerializeToString())
             topology.as_of_ms = self.as_of_ms
             self._topologies[tenant] = topology
         return self._topologies[tenant]
-
-
-def open_redis(url: str) -> tuple[redis.Redis, str]:
-    """Returns a client, and Redis's location without the password, for use in messages."""
-    try:
-        client = redis.Redis.from_url(
-            url.strip(),
-            socket_timeout=_TIMEOUT_S,
-            socket_connect_timeout=_TIMEOUT_S,
-            retry=Retry(NoBackoff(), 0),
-        )
-        client.connection_pool.make_connection()  # which checks the options, and does not connect
-    except (ValueError, TypeError):
-        raise ValueError(
-            "--redis must be like redis://HOST:6379/0, rediss://… or unix://…"
-        ) from None
-    parts = urlsplit(url.strip())
-    return client, parts.netloc.rpartition("@")[2] or parts.path
 
 
 class Membership:
@@ -107,7 +94,7 @@ class Membership:
 
     def __init__(
         self,
-        url: str,
+        link: RedisLink,
         own: pb.Registration,
         clock: Clock,
         purges: PurgeLog,
@@ -115,7 +102,7 @@ class Membership:
         is_erasing: Callable[[], bool],
     ) -> None:
         """`on_contact` is called after each answer, with the tenants that have new purges."""
-        self._redis, self.location = open_redis(url)
+        self._link, self.location = link, link.location
         self.own = own
         self.view = MembershipView({own.id: own})
         self.failures = 0
@@ -128,6 +115,8 @@ class Membership:
         self._wake = threading.Event()
         self._answered_at = self._lenient_until = self._unsure_until = 0.0
         self._superseded = False
+        # Entries are dated by Redis's own time, which unlike our clock may step.
+        self._redis_ahead_ms = 0
         self._shared_purges: dict[str, int] = {}
 
     @property
@@ -138,6 +127,8 @@ class Membership:
         """Reads the purges before serving. A wrong password raises, but an outage does not."""
         try:
             self._exchange(register=False)
+        except (ReadOnlyError, MovedError, ClusterDownError) as error:  # It is failing over.
+            self._note_failure(error)
         except (redis.AuthenticationError, redis.ResponseError) as error:
             raise OSError(f"Redis at {self.location} refuses us: {error}") from None
         except redis.RedisError as error:
@@ -146,9 +137,15 @@ class Membership:
     def start(self) -> None:
         if self.connected:
             self.heartbeat()
-        threading.Thread(
-            target=self._heartbeat_loop, name="kvstore-membership", daemon=True
-        ).start()
+        keep_running("membership", self._heartbeat_loop)
+
+    def latest_label_ms(self) -> int:
+        """Returns a time that no other shard's labels are later than, however its clock is set."""
+        entries = (self.view.live | self.view.down).values()
+        ahead_ms = max(
+            (each.latest_label_ms or each.seen_at_ms) - each.seen_at_ms for each in entries
+        )
+        return self._clock.now_ms() + self._redis_ahead_ms + ahead_ms
 
     def wake(self) -> None:
         self._wake.set()
@@ -168,25 +165,29 @@ class Membership:
             self.heartbeat()
 
     def _note_failure(self, error: Exception) -> None:
+        with self._lock:
+            self._link.reset()
         self.failures += 1
         self._answered_at = 0.0
         self._log.warn("redis", f"Redis at {self.location}: {error}. The shards stay as they were")
 
     def _exchange(self, register: bool) -> int:
         with self._lock:
-            own, calls = self.own, self._redis.pipeline()
-            own.seen_at_ms, own.erasing = self._clock.now_ms(), self._is_erasing()
+            own, calls = self.own, self._link.client().pipeline()
+            shards_key, purges_key = self._link.key("shards"), self._link.key("purges")
+            asked_ms = self._clock.now_ms()
+            own.seen_at_ms, own.erasing = asked_ms + self._redis_ahead_ms, self._is_erasing()
+            own.latest_label_ms = self._clock.latest_ms()
             if news := dict(self._purges.until_ms.items() - self._shared_purges.items()):
-                calls.zadd(_PURGES, news, gt=True)
+                calls.zadd(purges_key, news, gt=True)
             calls.time()
-            calls.hgetall(_SHARDS)
-            calls.zrange(_PURGES, 0, -1, withscores=True)
+            calls.hgetall(shards_key)
+            calls.zrange(purges_key, 0, -1, withscores=True)
             if register:
-                calls.hset(_SHARDS, own.id, own.SerializeToString())
-            asked_ns = time.time_ns()
+                calls.hset(shards_key, own.id, own.SerializeToString())
             (seconds, microseconds), entries, purges = calls.execute()[bool(news) :][:3]
             now_ms: int = seconds * 1000 + microseconds // 1000
-            self._clock.offset_ms = now_ms - (asked_ns + time.time_ns()) // 2_000_000
+            self._follow_redis_time(now_ms + (self._clock.now_ms() - asked_ms) // 2)
 
             self._shared_purges = well_formed({n.decode("latin-1"): ms for n, ms in purges})
             affected = self._purges.learn(self._shared_purges)
@@ -198,6 +199,13 @@ class Membership:
             if affected:
                 self.wake()
             return now_ms
+
+    def _follow_redis_time(self, redis_ms: int) -> None:
+        self._clock.follow(redis_ms)
+        ahead_ms = redis_ms - self._clock.now_ms()
+        if abs(ahead_ms - self._redis_ahead_ms) > _STEP_MS:
+            self._lenient_until = time.monotonic() + DOWN_AFTER_S
+        self._redis_ahead_ms = ahead_ms
 
     def _update_view(self, entries: dict[str, pb.Registration], now_ms: int) -> None:
         own, before = self.own, self.view
@@ -211,7 +219,7 @@ class Membership:
         lenient = time.monotonic() < self._lenient_until
 
         def is_fresh(entry: pb.Registration) -> bool:
-            return now_ms - entry.seen_at_ms < DOWN_AFTER_S * 1000 and entry.state != pb.GONE
+            return abs(now_ms - entry.seen_at_ms) < DOWN_AFTER_S * 1000 and entry.state != pb.GONE
 
         twin = entries.get(own.id, own)
         self._superseded = twin.started_at_ms > own.started_at_ms and is_fresh(twin)
@@ -223,8 +231,8 @@ class Membership:
         for name, entry in ((before.live if lenient else {}) | entries).items():
             if is_fresh(entry) or (lenient and name in before.live and entry.state != pb.GONE):
                 live[name] = entry
-            elif now_ms - entry.seen_at_ms > _FORGOTTEN_AFTER_MS:
-                self._redis.hdel(_SHARDS, name)
+            elif now_ms - entry.seen_at_ms > _FORGOTTEN_AFTER_MS and not lenient:
+                self._link.client().hdel(self._link.key("shards"), name)
             else:
                 down[name] = entry
         as_of_ms = now_ms if time.monotonic() >= self._unsure_until else 0

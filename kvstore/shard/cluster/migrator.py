@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
-from kvstore.base.arrays import KEY, Numbers
+from kvstore.base.arrays import KEY, Flags, Numbers
+from kvstore.base.background import with_pauses
 from kvstore.client.buffers import HostBuffers
-from kvstore.client.calls import PutOrigin, probe, write
+from kvstore.client.calls import PutOrigin, ask, probed, write
 from kvstore.client.shard_client import ShardClient
 from kvstore.shard.cluster.local_blocks import LocalBlocks
 from kvstore.store.segment import sizes_of
@@ -17,7 +19,7 @@ from kvstore.wire.control import Credentials
 from kvstore.wire.deadline import Deadline
 
 _TIMEOUT_S = 2.0
-_STEP_KEYS = 2048
+_STEP_KEYS = 1024
 _PUT_BYTES = 8 << 20
 # Puts are sized to take this long at --handoff-rate, and a step is ten puts.
 _PUT_S = 0.05
@@ -55,61 +57,73 @@ class BlockMigrator:
         self._limiter = limiter
         self._clients: dict[str, ShardClient] = {}
         self._room_bytes: dict[str, int] = {}
+        self._full: set[str] = set()
 
-    def start_round(self, members: list[pb.Member]) -> None:
+    def start_pass(self, members: list[pb.Member]) -> None:
         # Past a shard's size, what we send would push out the better blocks that we sent before.
         self._room_bytes = {member.address: member.weight for member in members}
+        self._full.clear()
         for address in self._clients.keys() - self._room_bytes.keys():
             self._clients.pop(address).close()
 
-    def steps(self, keys: bytes) -> Iterator[tuple[np.ndarray, int]]:
-        """Yields small batches of the keys still here, each with the number left after it."""
+    def steps(self, keys: bytes) -> Iterator[np.ndarray]:
+        """Yields small batches of the keys that are still here."""
         rest = np.frombuffer(keys, KEY)
-        while len(rest):
+        for _ in with_pauses():
+            if not len(rest):
+                return
             sizes = self.local_blocks.sizes(rest[:_STEP_KEYS].tobytes())
             count = max(_fitting(sizes, 10 * self._limiter.put_bytes), 16)
             some, rest = rest[:count][sizes[:count] != 0], rest[count:]
-            yield some[np.sort(np.unique(some, return_index=True)[1])], len(rest)
+            yield some[np.sort(np.unique(some, return_index=True)[1])]
+
+    def probe(self, keys: np.ndarray, to: pb.Member, were_read: bool = False) -> Flags | None:
+        """Returns which blocks the other shard has, or None if it did not answer."""
+        request = pb.Request(probe=pb.Probe(other_keys=keys.tobytes(), were_read=were_read))
+        reply = ask(self._client(to), request, "probed", Deadline.allowing(_TIMEOUT_S))
+        return probed(reply, len(keys))
 
     def send(
-        self,
-        keys: np.ndarray,
-        to: pb.Member,
-        kind: "pb.PutKind.ValueType" = pb.HANDED_OFF,
-        were_read: bool = False,
+        self, keys: np.ndarray, to: pb.Member, origin: PutOrigin, in_pass: bool = False
     ) -> bool:
-        """Sends the blocks that the other shard lacks. Returns False if it did not answer."""
-        if not (shard := self._clients.get(to.address)):
-            # Over shm we would map every peer's whole arena.
-            shard = ShardClient(Address.parse(to.address), "tcp", self._credentials, _TIMEOUT_S)
-            self._clients[to.address] = shard
-        present = probe(shard, b"", keys.tobytes(), Deadline.allowing(_TIMEOUT_S), were_read)
-        if present is None:
-            return False
-        rest = keys[~present]
-        while len(rest) and self._room_bytes[to.address] > 0:
+        """Puts blocks on the other shard. Returns False if it did not answer."""
+        shard, rest = self._client(to), keys
+        while len(rest) and (self._room_bytes[to.address] > 0 or not in_pass):
             count = _fitting(self.local_blocks.sizes(rest.tobytes()), self._limiter.put_bytes)
-            (headers, blocks), rest = (
-                self.local_blocks.copy_blocks(rest[:count].tobytes()),
-                rest[count:],
-            )
-            sizes = sizes_of(headers)
+            headers, blocks = self.local_blocks.copy_blocks(rest[:count].tobytes())
+            rest, sizes, stored = rest[count:], sizes_of(headers), 0
             self._limiter.wait_for(size_bytes := int(sizes.sum()))
-            stored = write(
-                shard,
-                headers["key"].tobytes(),
-                HostBuffers([block for [block] in blocks], sizes),
-                np.arange(len(sizes)),
-                PutOrigin(labels=headers["label"], kind=kind),
-                Deadline.allowing(_TIMEOUT_S, size_bytes),
-            )
+            # The other shard may just have stored one of these keys with another size.
+            with suppress(ValueError):
+                stored = write(
+                    shard,
+                    headers["key"].tobytes(),
+                    HostBuffers([block for [block] in blocks], sizes),
+                    np.arange(len(sizes)),
+                    origin._replace(labels=headers["label"], runs=headers["run"]),
+                    Deadline.allowing(_TIMEOUT_S, size_bytes),
+                )
             self._limiter.sent_blocks += stored
             self._limiter.sent_bytes += int(sizes[:stored].sum())
-            self._room_bytes[to.address] -= size_bytes
+            self._room_bytes[to.address] -= size_bytes * in_pass
             # A short count from a shard that still answers only means that it is full.
             if stored < len(sizes) and not shard.transport:
                 return False
+            if stored < len(sizes) and origin.destination > pb.DISK:
+                self._full.add(to.address)
+                break
         return True
+
+    def is_full(self, member: pb.Member) -> bool:
+        """Returns whether the shard's disk refused blocks for lack of free room in this pass."""
+        return member.address in self._full
+
+    def _client(self, member: pb.Member) -> ShardClient:
+        if not (shard := self._clients.get(member.address)):
+            # Over shm we would map every peer's whole arena.
+            shard = ShardClient(Address.parse(member.address), "tcp", self._credentials, _TIMEOUT_S)
+            self._clients[member.address] = shard
+        return shard
 
 
 def _fitting(sizes: Numbers, max_bytes: int) -> int:

@@ -6,8 +6,12 @@ from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
 from kvstore.store.backing.shared_folder import SharedFolder
-from kvstore.store.segment import FORMAT_NAME
 from kvstore.store.views import Views
+
+# Segments of every format go here, so that shards of different releases share one store.
+_FOLDER = "kvstore-format-1"
+# The error does not quote the URL, which may have credentials in any place.
+_FORMS = "--backing must be like file:///mnt/kv or s3://bucket/prefix"
 
 
 class ObjectStore(Protocol):
@@ -16,6 +20,12 @@ class ObjectStore(Protocol):
     Every failure is an OSError. FileNotFoundError means that the segment is not there, and
     PermissionError that the store answers but refuses us.
     """
+
+    # Whether `names` is sorted, so that a listing can go on after a failure.
+    lists_in_order: bool
+
+    def now_ms(self) -> float:
+        """Returns the time by the store's own clock."""
 
     def names(self, after: str) -> Iterator[tuple[str, int]]:
         """Yields the name and size of each object whose name sorts after `after`."""
@@ -32,9 +42,12 @@ class ObjectStore(Protocol):
 
 def open_store(url: str, tenant: str = "") -> ObjectStore:
     """Opens the tenant's own folder under the URL. Nothing outside that folder is touched."""
-    parts = urlsplit(url.strip())
-    folder = f"tenant-{tenant}/{FORMAT_NAME}" if tenant else FORMAT_NAME
-    if "@" in parts.netloc:
+    try:
+        parts = urlsplit(url.strip())
+    except ValueError:
+        raise ValueError(_FORMS) from None
+    folder = f"tenant-{tenant}/{_FOLDER}" if tenant else _FOLDER
+    if "@" in parts.netloc or (parts.scheme == "s3" and "@" in url and _may_have_secret(url)):
         raise ValueError(
             "--backing takes no credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         )
@@ -49,4 +62,9 @@ def open_store(url: str, tenant: str = "") -> ObjectStore:
         from kvstore.store.backing.s3 import S3Bucket  # boto3 is slow to import
 
         return S3Bucket(parts.netloc, f"{parts.path.strip('/')}/{folder}/".lstrip("/"))
-    raise ValueError(f"--backing must be like file:///mnt/kv or s3://bucket/prefix, not {url!r}")
+    raise ValueError(_FORMS)
+
+
+def _may_have_secret(url: str) -> bool:
+    """A secret key may have slashes, which end the host's part of a URL before the @."""
+    return ":" in url.partition(":")[2].rpartition("@")[0]

@@ -1,9 +1,10 @@
 """Segments as files of a shared filesystem. It needs an atomic rename, and no locks."""
 
+import errno
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvstore.store.direct_io import DirectFile
@@ -17,32 +18,40 @@ _ABANDONED_S = 3600
 class SharedFolder:
     """The `ObjectStore` for a file:// URL. A write is renamed into place, so it needs no lock."""
 
+    lists_in_order = False
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._made = False
 
+    def now_ms(self) -> float:
+        """A file server dates a folder that is touched by its own clock."""
+        self._make()
+        try:
+            os.utime(self._path)
+        except OSError as error:
+            if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+                raise
+            return time.time() * 1000  # We cannot delete anything here either.
+        return self._path.stat().st_mtime * 1000
+
     def names(self, after: str) -> Iterator[tuple[str, int]]:
-        if not self._made:
-            # Only once: later, a missing folder is more likely a mount that has gone.
-            try:
-                self._path.mkdir(parents=True, exist_ok=True)
-            except (NotADirectoryError, FileExistsError) as error:
-                raise PermissionError(str(error)) from None
-            self._made = True
+        now_s = self.now_ms() / 1000
         with os.scandir(self._path) as entries:
             for entry in entries:
                 if entry.name <= after or not NAME.fullmatch(entry.name.removesuffix(_PARTIAL)):
                     continue
-                if not entry.is_file():
-                    continue
-                with suppress(FileNotFoundError):  # another shard deleted it just now
+                # Another shard may have deleted it just now.
+                with suppress(FileNotFoundError), _stale_as_missing():
+                    if not entry.is_file():
+                        continue
                     if not entry.name.endswith(_PARTIAL):
                         yield entry.name, entry.stat().st_size
-                    elif time.time() - entry.stat().st_mtime > _ABANDONED_S:
+                    elif now_s - entry.stat().st_mtime > _ABANDONED_S:
                         os.unlink(entry.path)
 
     def read(self, name: str, offset: int, views: Views) -> None:
-        with DirectFile(self._path / name) as file:
+        with _stale_as_missing(), DirectFile(self._path / name) as file:
             file.read(offset, views)
 
     def write(self, name: str, content: memoryview) -> None:
@@ -58,4 +67,25 @@ class SharedFolder:
             raise
 
     def delete(self, name: str) -> None:
-        (self._path / name).unlink(missing_ok=True)
+        with suppress(FileNotFoundError), _stale_as_missing():
+            (self._path / name).unlink()
+
+    def _make(self) -> None:
+        """Makes the folder only once, because later a missing one is more likely a lost mount."""
+        if not self._made:
+            try:
+                self._path.mkdir(parents=True, exist_ok=True)
+            except (NotADirectoryError, FileExistsError) as error:
+                raise PermissionError(str(error)) from None
+            self._made = True
+
+
+@contextmanager
+def _stale_as_missing() -> Iterator[None]:
+    """NFS says ESTALE of a file that another host has deleted."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.ESTALE:
+            raise FileNotFoundError(str(error)) from None
+        raise

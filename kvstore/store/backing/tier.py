@@ -1,25 +1,26 @@
-"""Writes whole segments to a store, and follows what every shard has written there.
-
-The catalogue is a copy of all segments' indexes, so a lookup asks the store nothing.
-"""
+"""Writes whole segments to a store, and follows what every shard has written there."""
 
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import numpy as np
-from sortedcontainers import SortedDict
 
 from kvstore.base.arrays import Flags
-from kvstore.base.labels import Retention, models_of
-from kvstore.base.limits import MAX_BLOCK_BYTES, MAX_BLOCKS
+from kvstore.base.background import keep_running, with_pauses
+from kvstore.base.labels import Clock, Retention, models_of
+from kvstore.base.limits import MAX_BLOCKS
 from kvstore.base.throttled_log import ThrottledLog
 from kvstore.store import segment as seg
 from kvstore.store import views as v
+from kvstore.store.backing.indexes import SegmentIndexes
+from kvstore.store.backing.listing import NO_HEAD, Listing, State, describe
 from kvstore.store.backing.object_store import ObjectStore
 from kvstore.store.catalogue import Catalogue, RecordRun
 from kvstore.store.lower_tier import TierCounters, WriteOutcome
@@ -28,16 +29,21 @@ from kvstore.store.views import Views
 from kvstore.wire import shard_pb2 as pb
 
 DEFAULT_AGE_S = 7 * 86_400
+MAX_SEGMENTS = 1 << 22
+INDEX_BYTES_PER_BLOCK = 256
 _POLL_S = 1.0
-# A poll lists only the segments of the last two minutes. Full listings are spaced out so that they
-# take this fraction of the time.
+# A poll lists only the segments that were begun at most this long before the last poll.
 _RECENT_US = 120_000_000
-_FULL_LISTING_FRACTION = 0.05
+# Each kind of listing is spaced out so that it takes at most this fraction of the time.
+_LISTING_FRACTION = 0.05
+_NAMES_PER_STEP = 500
 _START_WAIT_S = 1.5
-_SILENCE_S = 10.0
+# The store's blocks are misses after this much silence, or this many failed polls in a row.
+_SILENCE_S, _MAX_FAILED_POLLS = 10.0, 3
 _MAX_PAUSE_S = 8.0
-_INDEXES_AT_ONCE = 8
-_INDEXES_PER_POLL = 1024
+_DELETES_AT_ONCE, _DELETES_PER_POLL = 8, 256
+# A chain that is smaller on both counts shares its segment with others.
+_MIN_CHAIN_BLOCKS, _MIN_CHAIN_BYTES = 32, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -51,15 +57,17 @@ class BackingBounds:
 class BackingTier:
     """The `LowerTier` that all shards have in common, on a shared filesystem or in a bucket.
 
-    Each write uploads a new segment. A polling thread lists the store, reads the indexes of other
-    shards' segments, and deletes what is past the bounds. The lock guards the sets of known, unread
-    and condemned segments and their totals, and is not held during I/O.
+    Each write uploads new segments. One thread lists the whole store from time to time. Another
+    polls for new segments, has their indexes read, and deletes what is past the bounds. Names and
+    ages go by the store's own clock, so that no shard's clock can have the store emptied.
     """
 
     readers = 8
     writers = 4
     read_bytes = 16 << 20
     write_bytes = 32 << 20
+    # Reading this much in passing takes about as long as another request.
+    gap_bytes = seg.MAX_GAP_BYTES
     linger_s = 0.2
 
     def __init__(
@@ -68,26 +76,30 @@ class BackingTier:
         location: str,
         bounds: BackingBounds,
         retention: Retention | None = None,
+        max_index_blocks: int = MAX_BLOCKS,
     ) -> None:
+        retention = retention or Retention()
         self.counts = TierCounters()
-        self.catalogue = Catalogue(retention or Retention())
+        self.catalogue = Catalogue(retention)
+        self._listing = Listing(retention)
+        self._indexes = SegmentIndexes(self._listing, self.catalogue, max_index_blocks, self._index)
         self._store = store
         self._location = location
         self._bounds = bounds if bounds != BackingBounds() else BackingBounds(age_s=DEFAULT_AGE_S)
         self.write_bytes = min(self.write_bytes, (bounds.size_bytes or 1 << 62) // 16)
         self._log = ThrottledLog("kvstore.shard")
-        self._lock = threading.Lock()
-        self._segments: SortedDict[str, Segment] = SortedDict()
-        self._unread: set[Segment] = set()
-        self._condemned: set[Segment] = set()
+        self._clock = Clock()
         self._purged_at = self._listed_all_at = 0.0
-        self._used_bytes = self._named_blocks = self._rewrite_before_us = 0
-        self._answered_at = -math.inf
-        self._paused_until = self._pause_s = self._list_all_at = 0.0
+        self._rewrite_before_us = self._recent_us = self._failed_polls = 0
+        self._readable_until = -math.inf
+        self._paused_until = self._pause_s = self._list_recent_at = 0.0
         self._refusal: OSError | None = None
-        self._polled, self._wake = threading.Event(), threading.Event()
+        self._polled, self._wake, self._list_all_now = (threading.Event() for _ in range(3))
+        # A scan holds a whole segment in memory, so only one runs at a time.
+        self._scanning = threading.Lock()
         self._closed = False
-        threading.Thread(target=self._poll_loop, daemon=True).start()
+        keep_running("backing-poll", self._poll_loop)
+        keep_running("backing-list", self._list_all_loop)
         self._polled.wait(_START_WAIT_S)
         if self._refusal:
             self.close()
@@ -95,7 +107,7 @@ class BackingTier:
 
     @property
     def readable(self) -> bool:
-        return time.monotonic() - self._answered_at < _SILENCE_S
+        return time.monotonic() < self._readable_until
 
     @property
     def writable(self) -> bool:
@@ -104,34 +116,39 @@ class BackingTier:
     def wants(self, keys: bytes) -> Flags:
         return self.catalogue.written_before(keys, self._rewrite_before_us)
 
+    def find(self, keys: bytes) -> None:
+        if self.readable:
+            self._indexes.find(keys)
+
     def expect(self, headers: Headers) -> None:
         pass
 
     def write(
         self, headers: Headers, blocks: list[Views], intact: Callable[[], bool]
     ) -> WriteOutcome:
-        """Uploads one segment for each model, so that a purge can delete whole segments."""
-        models, outcome = models_of(headers["label"]), WriteOutcome.WRITTEN
-        for model in np.unique(models):
-            rows = (models == model).nonzero()[0]
-            outcome = self._upload(headers[rows], [blocks[row] for row in rows], intact)
+        outcome = WriteOutcome.WRITTEN
+        for head, rows in _segments_for(headers):
+            outcome = self._upload(head, headers[rows], [blocks[row] for row in rows], intact)
             if outcome is WriteOutcome.TRY_AGAIN:
                 break
         return outcome
 
-    def sweep(self, purged: bool) -> int:
+    def sweep(self, purged: bool) -> None:
         blocks, condemned = self.catalogue.sweep(purged)
         self.counts.add(removed_blocks=blocks)
-        self._condemn(*condemned)
+        for segment in condemned:
+            self._listing.change(segment.name, State.CONDEMNED)
+        self._listing.sweep()
         if purged:
             self._purged_at = time.monotonic()
+            self._list_all_now.set()
             self._wake.set()
-        return blocks
 
     @property
     def erasing(self) -> bool:
-        unknown = self._unread or self._listed_all_at < self._purged_at
-        return bool(self._condemned or (self._purged_at and unknown))
+        counts = self._listing.counts
+        unknown = self._listed_all_at < self._purged_at or counts[State.UNREAD]
+        return bool((self._purged_at and unknown) or counts[State.CONDEMNED])
 
     def read(self, run: RecordRun, blocks: list[Views]) -> Flags:
         segment, whole = run.segment, np.zeros(len(blocks), np.bool_)
@@ -139,12 +156,10 @@ class BackingTier:
             whole = seg.read_run(partial(self._store.read, segment.name), run.headers, blocks)
         # Another shard deleted the segment to keep within its bounds.
         except FileNotFoundError:
-            self._forget(segment)
+            self._forget(segment.name)
         except OSError as error:
             self._note_error("read from", error)
-            # A listing brings it back, or shows that the whole store is in trouble.
-            self._forget(segment, evicted=False)
-            self._wake.set()
+            self._wake.set()  # A poll shows whether the whole store is in trouble.
         else:
             if not whole.all():
                 self._note_damage(
@@ -156,19 +171,18 @@ class BackingTier:
         status = self.counts.status(self.catalogue)
         status.name, status.location = "backing", self._location
         status.readable, status.writable = self.readable, self.writable
-        status.capacity_bytes, status.used_bytes = self._bounds.size_bytes or 0, self._used_bytes
+        status.capacity_bytes = self._bounds.size_bytes or 0
+        status.used_bytes = self._listing.used_bytes
         return status
 
     def close(self) -> None:
         self._closed = True
         self._wake.set()
-
-    def _condemn(self, *segments: Segment) -> None:
-        with self._lock:
-            self._condemned.update(each for each in segments if each.condemned and not each.dropped)
+        self._list_all_now.set()
+        self._indexes.close()
 
     def _upload(
-        self, headers: Headers, blocks: list[Views], intact: Callable[[], bool]
+        self, head: bytes, headers: Headers, blocks: list[Views], intact: Callable[[], bool]
     ) -> WriteOutcome:
         size_bytes = seg.batch_bytes(headers) + seg.index_bytes(len(headers))
         if size_bytes > (self._bounds.size_bytes or math.inf) / 2:
@@ -176,7 +190,8 @@ class BackingTier:
             return WriteOutcome.GIVEN_UP
         if not self.writable:
             return WriteOutcome.TRY_AGAIN
-        segment = Segment(seg.new_name(len(headers)), size_bytes)
+        description = describe(len(headers), int(headers["label"].min()), head)
+        segment = Segment(seg.new_name(self._clock.now_us(), description), size_bytes)
         headers["checksum"] = seg.checksums(headers, blocks)
         batch = seg.pack_batch(headers, blocks, segment, 0)
         # A copy, so that no other shard meets a record whose memory was reused in the upload.
@@ -192,9 +207,9 @@ class BackingTier:
                 self._paused_until = time.monotonic() + self._pause_s
             return WriteOutcome.TRY_AGAIN
         self._pause_s = 0
-        self.catalogue.add(segment := self._enter(segment), headers)
-        self._condemn(segment)
-        if self._over_bounds():
+        self._listing.add([(segment.name, size_bytes)], State.INDEXED)
+        self._indexes.add(segment, headers)
+        if self._listing.used_bytes > (self._bounds.size_bytes or math.inf):
             self._wake.set()
         return WriteOutcome.WRITTEN
 
@@ -203,85 +218,101 @@ class BackingTier:
             self._wake.clear()
             progressed = False
             try:
-                self._list()
-                self._trim()
-                progressed = self._read_indexes()
+                if time.monotonic() >= self._list_recent_at:
+                    self._list_recent()
+                progressed = self._trim() | self._indexes.read_newest(self._recent_us)
             except OSError as error:
-                self._answered_at = -math.inf
+                self._failed_polls += 1
+                if self._failed_polls >= _MAX_FAILED_POLLS:
+                    self._readable_until = -math.inf
                 if isinstance(error, PermissionError) and not self._polled.is_set():
                     self._refusal = error
                 else:
                     self._note_error("list", error)
             self._polled.set()
-            if not (progressed and self._unread):
+            if not progressed:
                 self._wake.wait(_POLL_S)
 
-    def _list(self) -> None:
+    def _list_recent(self) -> None:
         started = time.monotonic()
-        full = started >= self._list_all_at or self._listed_all_at < self._purged_at
-        after = "" if full else f"{time.time_ns() // 1000 - _RECENT_US:016}"
-        with self._lock:
-            unseen = {name: self._segments[name] for name in self._segments.irange(minimum=after)}
-        for name, size_bytes in self._store.names(after):
-            self._note_progress()
-            unseen.pop(name, None)
-            if name not in self._segments and _could_be_ours(name, size_bytes):
-                self._enter(Segment(name, size_bytes), unread=True)
-        for segment in unseen.values():
-            self._forget(segment)
-        self._answered_at = time.monotonic()
-        if full:
-            self._listed_all_at = started
-            self._list_all_at = started + (self._answered_at - started) / _FULL_LISTING_FRACTION
+        self._clock.follow(self._store.now_ms())
+        recent_us = self._clock.now_us() - _RECENT_US
+        # After an outage, the segments of that time are left to the listing of the whole store.
+        since_us = max(self._recent_us, recent_us - _RECENT_US)
+        self._list(f"{since_us:016}", lambda name: None)
+        self._recent_us, self._failed_polls = recent_us, 0
+        self._list_recent_at = started + (time.monotonic() - started) / _LISTING_FRACTION
+        self._readable_until = self._list_recent_at + _SILENCE_S
 
-    def _trim(self) -> None:
-        while not self._closed and (oldest := self._over_bounds()):
+    def _list_all_loop(self) -> None:
+        self._polled.wait()
+        while not self._closed:
+            self._list_all_now.clear()
+            started = time.monotonic()
+            self._list_all()
+            self._list_all_now.wait(max((time.monotonic() - started) / _LISTING_FRACTION, _POLL_S))
+
+    def _list_all(self) -> None:
+        """Lists the whole store. After a failure it goes on from the last name that it got."""
+        started, last_names = time.monotonic(), [""]
+        self._listing.begin_listing()
+        while not self._closed:
             try:
-                self._store.delete(oldest.name)
+                self._list(last_names[0], partial(last_names.__setitem__, 0))
             except OSError as error:
-                self._note_error("delete from", error)
-                break
-            self._note_progress()
-            self._forget(oldest)
+                self._note_error("list", error)
+                last_names[0] *= self._store.lists_in_order
+                time.sleep(_POLL_S)
+                continue
+            for name in self._listing.unlisted():
+                self._forget(name)
+            self._listed_all_at = started
+            if self._listing.counts[State.UNREAD]:
+                self._wake.set()
+            return
+
+    def _list(self, after: str, note_reached: Callable[[str], None]) -> None:
+        objects = self._store.names(after)
+        for _ in with_pauses():
+            if self._closed or not (some := list(islice(objects, _NAMES_PER_STEP))):
+                return
+            self._listing.add(some)
+            note_reached(some[-1][0])
+
+    def _trim(self) -> bool:
+        """Deletes some of the segments that must go, and returns whether any went."""
+        size_bytes, age_s = self._bounds.size_bytes or math.inf, self._bounds.age_s or math.inf
+        listing, now_us = self._listing, self._clock.now_us()
+        due = dict(listing.first(_DELETES_PER_POLL, State.CONDEMNED))
+        left_bytes, left_segments = listing.used_bytes - sum(due.values()), len(listing) - len(due)
+        for name, its_bytes in listing.first(_DELETES_PER_POLL):
+            is_too_old = now_us - Segment(name, 0).begun_at_us > age_s * 1e6
+            if name not in due and (
+                is_too_old or left_bytes > size_bytes or left_segments > MAX_SEGMENTS
+            ):
+                due[name] = its_bytes
+                left_bytes, left_segments = left_bytes - its_bytes, left_segments - 1
+        with ThreadPoolExecutor(_DELETES_AT_ONCE) as threads:
+            deleted = sum(threads.map(self._delete, due))
 
         # The oldest go first, so a block that is still read is written anew before its turn.
-        size_bytes, age_s = self._bounds.size_bytes, self._bounds.age_s
-        before_us = int((time.time() - age_s / 2) * 1e6) if age_s else 0
-        with self._lock:
-            if size_bytes and self._used_bytes > size_bytes * 3 // 4:
-                quarter = self._segments.peekitem(len(self._segments) // 4)[1]
-                before_us = max(before_us, quarter.begun_at_us - 1)
-        self._rewrite_before_us = max(before_us, 0)
+        before_us = max(now_us - age_s * 1e6 / 2, 0)
+        if listing.used_bytes > size_bytes * 3 / 4:
+            before_us = max(before_us, listing.begun_at_us(1 / 4) - 1)
+        self._rewrite_before_us = int(before_us)
+        return deleted > 0
 
-    def _over_bounds(self) -> Segment | None:
-        """Returns the next segment to delete, or None if all may stay."""
-        with self._lock:
-            if self._condemned:
-                return next(iter(self._condemned))
-            if not self._segments:
-                return None
-            oldest = self._segments.peekitem(0)[1]
-        too_old = time.time() - oldest.begun_at_us / 1e6 > (self._bounds.age_s or math.inf)
-        too_much = self._used_bytes > (self._bounds.size_bytes or math.inf)
-        return oldest if too_old or too_much or self._named_blocks > MAX_BLOCKS else None
-
-    def _read_indexes(self) -> bool:
-        """Reads the indexes of the newest unread segments, and returns whether any was read."""
-        with self._lock:
-            batch = sorted(self._unread, key=lambda segment: segment.name)[-_INDEXES_PER_POLL:]
-        # Another shard's recent copy may be there to mend a damaged one.
-        recent_us = time.time_ns() // 1000 - _RECENT_US
-        progressed = False
-        with ThreadPoolExecutor(_INDEXES_AT_ONCE) as readers:
-            for segment, headers in zip(batch, readers.map(self._index, batch), strict=True):
-                if headers is not None:
-                    self.catalogue.add(segment, headers, replace=segment.begun_at_us > recent_us)
-                    self.counts.add(recovered_blocks=len(headers))
-                    self._condemn(segment)
-                    with self._lock:
-                        self._unread.discard(segment)
-                    progressed = True
-        return progressed
+    def _delete(self, name: str) -> bool:
+        if self._closed or not self.readable:
+            return False
+        try:
+            self._store.delete(name)
+        except OSError as error:
+            self._note_error("delete from", error)
+            return False
+        self._note_progress()
+        self._forget(name)
+        return True
 
     def _index(self, segment: Segment) -> Headers | None:
         if self._closed or not self.readable:
@@ -289,46 +320,26 @@ class BackingTier:
         read = partial(self._store.read, segment.name)
         try:
             if (headers := seg.read_index(read, segment)) is None:
-                headers = seg.scan(read, segment).whole
+                with self._scanning:
+                    headers = seg.scan(read, segment).whole
                 self._note_damage(segment, max(segment.named_blocks - len(headers), 0))
         except FileNotFoundError:
+            self._forget(segment.name)
             return None
         except OSError as error:
             self._note_error("read from", error)
             return None
         self._note_progress()
+        self.counts.add(recovered_blocks=len(headers))
         return headers
 
-    def _enter(self, segment: Segment, unread: bool = False) -> Segment:
-        """Returns the one `Segment` of this name.
-
-        A listing may see our upload before it returns.
-        """
-        with self._lock:
-            known = self._segments.setdefault(segment.name, segment)
-            if known is segment:
-                self._used_bytes += segment.size_bytes
-                self._named_blocks += _credible_blocks(segment)
-                if unread:
-                    self._unread.add(segment)
-            return known
-
-    def _forget(self, segment: Segment, evicted: bool = True) -> None:
-        with self._lock:
-            if self._segments.get(segment.name) is not segment:
-                return
-            del self._segments[segment.name]
-            self._condemned.discard(segment)
-            self._unread.discard(segment)
-            self._used_bytes -= segment.size_bytes
-            self._named_blocks -= _credible_blocks(segment)
-            blocks = self.catalogue.drop(segment)
-        self.counts.add(evicted_blocks=blocks if evicted else 0)
+    def _forget(self, name: str) -> None:
+        self.counts.add(evicted_blocks=self._indexes.forget(name))
 
     def _note_progress(self) -> None:
-        """Keeps the tier readable during a long listing or cleanup in which the store answers."""
+        """Keeps the tier readable during a long cleanup in which the store answers."""
         if self.readable:
-            self._answered_at = time.monotonic()
+            self._readable_until = max(self._readable_until, time.monotonic() + _SILENCE_S)
 
     def _note_error(self, doing: str, error: OSError) -> None:
         self.counts.add(io_errors=1)
@@ -341,10 +352,28 @@ class BackingTier:
             self._log.warn("damage", f"lost {blocks} damaged block(s) of {place}")
 
 
-def _could_be_ours(name: str, size_bytes: int) -> bool:
-    return bool(seg.NAME.fullmatch(name)) and 0 <= size_bytes <= 2 * MAX_BLOCK_BYTES
+def _segments_for(headers: Headers) -> list[tuple[bytes, list[int]]]:
+    """Divides a batch into segments, and returns the head and the rows of each.
 
-
-def _credible_blocks(segment: Segment) -> int:
-    """Caps the count in a segment's name, or a false one could get all older ones deleted."""
-    return min(segment.named_blocks, segment.size_bytes // seg.HEADER.itemsize)
+    A segment has one model, so that a purge can delete it whole. If it can, it has one chain within
+    one run, because those blocks are read together however many shards the cluster has.
+    """
+    models, runs = models_of(headers["label"]).tolist(), headers["run"].tolist()
+    chains: dict[bytes, list[int]] = {}
+    chain_by_key: dict[bytes, list[int]] = {}
+    chain: list[int] | None = None
+    for row, (key, parent) in enumerate(headers[["key", "parent"]].tolist()):
+        # Blocks from another shard name no parent, but a run's blocks come one after the other.
+        chain = chain if parent == NO_HEAD and runs[row] else chain_by_key.get(parent)
+        if not (chain and (models[row], runs[row]) == (models[chain[0]], runs[chain[0]])):
+            chain = chains[key] = []
+        chain.append(row)
+        chain_by_key[key] = chain
+    own, shared = [], defaultdict[int, list[int]](list)
+    for head, rows in chains.items():
+        is_large = len(rows) >= _MIN_CHAIN_BLOCKS or headers["size"][rows].sum() >= _MIN_CHAIN_BYTES
+        if is_large and head != NO_HEAD:
+            own.append((head, rows))
+        else:
+            shared[models[rows[0]]] += rows
+    return own + [(NO_HEAD, rows) for rows in shared.values()]

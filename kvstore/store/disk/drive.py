@@ -264,7 +264,7 @@ class Drive:
 
     def _begin(self, file_bytes: int) -> _OpenSegment | None:
         """Opens a new segment. If the filesystem is full, it shrinks the log and returns None."""
-        segment = DiskSegment(seg.new_name(), file_bytes, drive=self)
+        segment = DiskSegment(seg.new_name(time.time_ns() // 1000), file_bytes, drive=self)
         path = self.folder.path / segment.name
         if self._has_spare:
             self._has_spare = False

@@ -10,9 +10,10 @@ from xxhash import xxh3_64_intdigest
 
 from kvstore.base.limits import MAX_BLOCKS
 from kvstore.store.direct_io import DirectFile
-from kvstore.store.segment import FORMAT, FORMAT_NAME, NAME, Segment
+from kvstore.store.segment import FORMAT, NAME, Segment
 
 METADATA_FILE = "kvstore-memo"
+_MARKER_PREFIX = "kvstore-format-"
 _LEDGER = "kvstore-ledger"
 _SPARE = "kvstore-spare"
 _ROW = struct.Struct("<QQQ")
@@ -33,7 +34,7 @@ class DriveFolder:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._check_owner(set(os.listdir(path)))
-            with DirectFile(path / FORMAT_NAME, os.O_RDONLY | os.O_CREAT) as marker:
+            with DirectFile(path / f"{_MARKER_PREFIX}{FORMAT}", os.O_RDONLY | os.O_CREAT) as marker:
                 self.direct = marker.direct
             self.spare.unlink(missing_ok=True)
             self.ledger = Ledger(path / _LEDGER)
@@ -58,15 +59,16 @@ class DriveFolder:
         os.close(self._lock)
 
     def _check_owner(self, names: set[str]) -> None:
-        prefix = FORMAT_NAME.removesuffix(str(FORMAT))
-        if other := [name for name in names if name.startswith(prefix) and name != FORMAT_NAME]:
+        markers = {name for name in names if name.startswith(_MARKER_PREFIX)}
+        formats = {name.removeprefix(_MARKER_PREFIX) for name in markers}
+        if unknown := formats - set(map(str, range(1, FORMAT + 1))):
             raise ValueError(
-                f"{self.path} has format {other[0].removeprefix(prefix)!r}, and this release reads "
-                f"format {FORMAT}: upgrade kvstore, or give --disk another folder"
+                f"{self.path} has format {max(unknown)!r}, and this release reads formats up to "
+                f"{FORMAT}: upgrade kvstore, or give --disk another folder"
             )
         strangers = {name for name in names if not NAME.fullmatch(name)}
         strangers -= {METADATA_FILE, _LEDGER, _SPARE, "lost+found"}
-        if strangers and FORMAT_NAME not in names:
+        if strangers and not markers:
             raise ValueError(
                 f"{self.path} holds {min(strangers)!r}, so it is not a kvstore folder: "
                 "give --disk an empty or new one"

@@ -1,15 +1,17 @@
 """The disk's catalogue, with an eviction policy that says which blocks a reclaim must keep."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from kvstore.base.arrays import Numbers, widened
+from kvstore.base.background import with_pauses
 from kvstore.base.labels import Retention
 from kvstore.eviction.policy import Arrival, Cause, Policy
 from kvstore.store.allocator import aligned
+from kvstore.store.by_value import keys_by_value
 from kvstore.store.catalogue import Catalogue
-from kvstore.store.segment import HEADER, Headers, Segment
+from kvstore.store.segment import EXPENDABLE, HEADER, Headers, Segment
 
 # The policy keeps this fraction of a drive. So a reclaim frees at least a quarter of a segment, and
 # blocks that are never read again have been given up by the time that their segment is the oldest.
@@ -39,6 +41,7 @@ class RankedCatalogue(Catalogue):
 
     def rank(self, headers: Headers) -> None:
         """Ranks blocks, given with parents first. They need not be on the disk yet."""
+        headers = headers[headers["flags"] & EXPENDABLE == 0]
         with self._lock:
             slots = self._slots_for(headers["key"].tobytes())
             self._header_by_slot["parent"][slots] = headers["parent"]
@@ -48,34 +51,43 @@ class RankedCatalogue(Catalogue):
         with self._lock:
             super().add(segment, headers, replace)
             self._written_by_segment[segment.number] += _record_bytes(headers["size"]).sum()
+            segment.has_expendable |= bool((headers["flags"] & EXPENDABLE).any())
 
-    def use(self, keys: bytes, now: int) -> None:
+    def use(self, keys: bytes, now: int, here: bool = True) -> None:
+        """An expendable copy stays unranked until it is used on this shard."""
         with self._lock:
-            slots = self._index.find(keys)
+            slots, flags = self._index.find(keys), self._header_by_slot["flags"]
             self._used_at_by_slot[slots] = now
-            self._touch(slots[slots != 0])
+            if here:
+                flags[slots] &= ~np.uint32(EXPENDABLE)
+            self._touch(slots[(slots != 0) & (flags[slots] & EXPENDABLE == 0)])
 
     def cheapest(self, segments: Sequence[Segment]) -> Segment:
         """Returns the segment with the least to keep, of a drive's sealed ones, oldest first."""
         numbers = np.array([segment.number for segment in segments])
-        while True:
-            with self._lock:  # in steps, as lookups wait for this lock
+        has_expendable = np.array([segment.has_expendable for segment in segments])
+        for _ in with_pauses():
+            with self._lock:
                 live, written = (
                     self._live_bytes_by_segment[numbers],
                     self._written_by_segment[numbers],
                 )
+                # Expendable copies go before the policy gives up any other block.
+                if (expendable := has_expendable & (2 * live < written)).any():
+                    return segments[int(expendable.argmax())]
                 excess_bytes = int(live.sum() - _LIVE_FRACTION * written.sum())
                 if excess_bytes <= 0 or not self._evict(excess_bytes):
-                    return segments[int(np.maximum(live / (written + 1), _CHEAP_FRACTION).argmin())]
+                    break
+        return segments[int(np.maximum(live / (written + 1), _CHEAP_FRACTION).argmin())]
 
-    def ranked(self) -> bytes:
-        """Every key, the most valuable first."""
-        with self._lock:
-            order, key_by_slot = self._policy.ranking(), self._index.key_by_slot.copy()
-            here = self._segment_by_slot != 0
-            evicted = (here & (self._rank_by_slot == 0)).nonzero()[0]
-        slots = np.fromiter(order, np.int64)
-        return key_by_slot.take(np.concatenate((slots[here[slots]], evicted))).tobytes()
+    def ranked(self) -> Iterator[bytes]:
+        """Yields every key in batches, with the most valuable first."""
+
+        def sort_keys(slots: Numbers) -> tuple[np.ndarray, ...]:
+            is_ranked = self._rank_by_slot[slots] != 0
+            return *self._policy.sort_keys(slots * is_ranked), ~is_ranked
+
+        return keys_by_value(self._lock, self._index, sort_keys)
 
     def live_records(self, segment: Segment) -> Headers:
         """Returns the records that a reclaim must move, in the order of the file.

@@ -1,13 +1,17 @@
 """The drives as one tier: spreads writes over them, reads back, and reclaims."""
 
+import errno
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import numpy as np
 
 from kvstore.base.arrays import Flags
+from kvstore.base.background import keep_running
 from kvstore.base.labels import Retention
 from kvstore.base.limits import MAX_BLOCKS
 from kvstore.base.throttled_log import ThrottledLog
@@ -29,6 +33,11 @@ from kvstore.wire import shard_pb2 as pb
 _QUEUE_DEPTH = 8  # reads under way on a drive, and as many writes
 _REQUEST_BYTES = 4 << 20
 QUEUE_BYTES = _QUEUE_DEPTH * _REQUEST_BYTES
+# Reclaims begin at about 95%. Blocks that must evict nothing stop here, which leaves a margin.
+_FREE_ROOM_FRACTION = 0.85
+# These say that the process is short of something for now, and nothing about the file.
+_PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN)
+_RETRY_S = 0.1
 
 
 class DiskTier:
@@ -40,6 +49,7 @@ class DiskTier:
 
     linger_s = 0.0
     read_bytes = _REQUEST_BYTES
+    gap_bytes = 2 * PAGE_BYTES
     readable = True
 
     def __init__(
@@ -66,15 +76,17 @@ class DiskTier:
         self._load_by_drive = dict.fromkeys(self._drives, 0.0)
         recover(self._drives, self.catalogue, self.counts)
         self._reclaimers = [
-            threading.Thread(target=self._reclaim, args=(drive,), daemon=True)
-            for drive in self._drives
+            keep_running("reclaim", partial(self._reclaim, drive)) for drive in self._drives
         ]
-        for thread in self._reclaimers:
-            thread.start()
 
     @property
     def writable(self) -> bool:
         return any(not each.paused and self._affords(each, PAGE_BYTES) for each in self._drives)
+
+    @property
+    def has_free_room(self) -> bool:
+        used_bytes = sum(drive.used_bytes for drive in self._drives)
+        return used_bytes < _FREE_ROOM_FRACTION * sum(each.capacity_bytes for each in self._drives)
 
     def wants(self, keys: bytes) -> Flags:
         return self.catalogue.written_before(keys, 0)
@@ -115,14 +127,18 @@ class DiskTier:
 
     def read(self, run: RecordRun, blocks: list[Views]) -> Flags:
         assert isinstance(run.segment, DiskSegment)
-        return self._read(run.segment, run.headers, blocks)
+        try:
+            return self._read(run.segment, run.headers, blocks)
+        except OSError:
+            return np.zeros(len(blocks), np.bool_)
 
-    def sweep(self, purged: bool) -> int:
-        blocks, condemned = self.catalogue.sweep(purged)
-        self._erase(blocks, condemned)
+    def find(self, keys: bytes) -> None:
+        pass
+
+    def sweep(self, purged: bool) -> None:
+        self._erase(*self.catalogue.sweep(purged))
         for drive in self._drives if purged else ():
             drive.drop_leftovers()
-        return blocks
 
     def forget(self, keys: bytes) -> None:
         self._erase(*self.catalogue.forget(keys))
@@ -174,6 +190,7 @@ class DiskTier:
             return drive
 
     def _read(self, segment: DiskSegment, headers: Headers, blocks: list[Views]) -> Flags:
+        """Drops damaged records. Raises OSError for a passing error, and drops none."""
         whole = np.zeros(len(headers), np.bool_)
         try:
             whole = seg.read_run(segment.read, headers, blocks)
@@ -181,6 +198,8 @@ class DiskTier:
             self._note_damage(segment, segment.drive.delete(segment))
         except OSError as error:
             segment.drive.note_error("read", error)
+            if error.errno in _PASSING_ERRORS:
+                raise
             if half := len(headers) // 2:  # the others should not go with one bad sector
                 halves = (slice(half), slice(half, None))
                 return np.concatenate([self._read(segment, headers[h], blocks[h]) for h in halves])
@@ -196,9 +215,13 @@ class DiskTier:
 
     def _reclaim(self, drive: Drive) -> None:
         while segment := drive.next_to_reclaim(lambda: self.catalogue.blocks > MAX_BLOCKS):
-            if self.catalogue.blocks <= MAX_BLOCKS:
-                with suppress(NoRoomError):
-                    self._move_live_records(segment)
+            try:
+                if self.catalogue.blocks <= MAX_BLOCKS:
+                    with suppress(NoRoomError):
+                        self._move_live_records(segment)
+            except OSError:  # The error will pass, so the segment's blocks are not given up.
+                time.sleep(_RETRY_S)
+                continue
             self.counts.add(evicted_blocks=drive.delete(segment, recycle=True))
 
     def _move_live_records(self, segment: DiskSegment) -> None:
@@ -213,14 +236,17 @@ class DiskTier:
             whole = np.zeros(count, np.bool_)
             first = 0
             while first < count:
-                run = slice(first, first := first + seg.run_length(headers[first:]))
+                run = slice(first, first := first + seg.run_length(headers[first:], self.gap_bytes))
                 whole[run] = self._read(segment, headers[run], blocks[run])
             if whole.any():
                 blocks = [blocks[index] for index in whole.nonzero()[0]]
                 try:
                     drive.append(headers[whole], blocks, lambda: True, moving=True)
                 except OSError as error:
-                    drive.note_error("write", error, pause=True)
+                    is_passing = error.errno in _PASSING_ERRORS
+                    drive.note_error("write", error, pause=not is_passing)
+                    if is_passing:
+                        raise
                 else:
                     self.counts.add(moved_bytes=int(sizes[whole].sum()))
 

@@ -91,7 +91,7 @@ def _replays(name: str, trace: list[Request], step: Callable[[str], None]) -> It
         simulation = Simulation(trace, fleet, shards=shards)
         size = max(int(_FLEET_SHARE * simulation.distinct_blocks), 1024)
         outcomes = {f"Simulated {p}": simulation.run(p, size) for p in ("lru", "placement")}
-        with RealTier(size, fleet, shards) as tier:
+        with RealTier(size, fleet, shards, simulation.runs) as tier:
             outcomes["Real"] = simulation.run_on(tier)
         yield _run(name, f"{title}, {shards} shard(s)", size, outcomes)
 

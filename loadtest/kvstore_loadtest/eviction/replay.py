@@ -1,6 +1,6 @@
 """The simulator's requests against real shards, through real clients, with every byte checked."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import groupby
 from typing import Self
@@ -8,8 +8,8 @@ from typing import Self
 import kvstore
 from kvstore.analysis.replicas import Fleet, Step
 from kvstore.analysis.shard_model import keys_of, shard_ids
+from kvstore.keys import Key
 from kvstore.local import LocalError, local_shard
-from kvstore.wire.packed import split_keys
 from kvstore_loadtest.cluster.local import LocalCluster
 
 BLOCK_BYTES = 4096
@@ -18,7 +18,11 @@ BLOCK_BYTES = 4096
 class RealTier:
     """Real shards, whose simulated replicas call the client as the vLLM connector does."""
 
-    def __init__(self, tier_blocks: int, fleet: Fleet, shards: int = 1) -> None:
+    def __init__(
+        self, tier_blocks: int, fleet: Fleet, shards: int = 1, runs: Mapping[int, int] | None = None
+    ) -> None:
+        """A cluster needs the simulation's `runs` to place blocks as that does."""
+        self._runs = dict(runs or {})
         self.written_blocks = 0
         self._shard_bytes = tier_blocks // shards * BLOCK_BYTES
         self._fleet = fleet
@@ -46,14 +50,14 @@ class RealTier:
         self._stack.close()
 
     def serve(self, step: Step) -> int:
-        keys, local = _keys(step.chain), step.local_blocks
+        keys, local = self._keys(step.chain), step.local_blocks
         self._parents.update(zip(keys[1:], keys, strict=False))
         found = keys[local : local + self._cache.lookup(keys[local:])]
         loaded = self._get(found)
         if not self._replicas:
             self._put(keys, [position >= loaded for position in range(len(keys))])
             return loaded
-        replica, dropped = self._replicas[step.replica], _keys(step.dropped)
+        replica, dropped = self._replicas[step.replica], self._keys(step.dropped)
         wanted = replica.use(keys, local, loaded)
         if dropped:
             self._put(dropped, replica.drop(dropped).result())
@@ -63,14 +67,22 @@ class RealTier:
     # These three make it a `BlockStore`, for a simulated hybrid engine.
 
     def lookup(self, blocks: Sequence[int]) -> int:
-        return self._cache.lookup(_keys(blocks))
+        return self._cache.lookup(self._keys(blocks))
 
     def get(self, blocks: Sequence[int]) -> None:
-        self._get(_keys(blocks))
+        self._get(self._keys(blocks))
 
     def put(self, blocks: Sequence[int], ancestors: Sequence[int], checkpoint: bool) -> None:
-        keys, parent = _keys(blocks), keys_of(ancestors[-1:]) or None
+        if checkpoint:
+            self._runs.update(dict.fromkeys(blocks, self._runs.get(ancestors[-1], 0)))
+        keys, parent = self._keys(blocks), keys_of(ancestors[-1:]) or None
         self.written_blocks += self._cache.put(keys, _blocks(keys), parent, checkpoint=checkpoint)
+
+    def _keys(self, blocks: Sequence[int]) -> list[bytes]:
+        keys = [Key(keys_of([block])) for block in blocks]
+        for key, block in zip(keys, blocks, strict=True):
+            key.run = self._runs.get(block, 0)
+        return list(keys)
 
     def _get(self, keys: list[bytes]) -> int:
         into = [bytearray(BLOCK_BYTES) for _ in keys]
@@ -92,10 +104,6 @@ class RealTier:
             self.written_blocks += self._cache.put(
                 some, _blocks(some), parents.get(some[0]), reported=bool(self._replicas)
             )
-
-
-def _keys(blocks: Sequence[int]) -> list[bytes]:
-    return split_keys(keys_of(blocks))
 
 
 def _blocks(keys: list[bytes]) -> list[bytes]:
