@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from kvstore.base.limits import MAX_BLOCK_BYTES
-from kvstore.client.buffers import Buffers, HostBuffers
+from kvstore.client.buffers import Buffers, HostBuffers, JoinedBuffers
 
 _PLAIN = (bytes, bytearray, memoryview)
 _NOT_CONTIGUOUS = "a block must be contiguous in memory: use .contiguous() or np.ascontiguousarray"
 
 
 def as_buffers(blocks: Any, key_count: int, writable: bool) -> Buffers:
-    if isinstance(blocks, HostBuffers):
+    if isinstance(blocks, HostBuffers | JoinedBuffers):
         return blocks
     stacked = isinstance(blocks, np.ndarray) or _is_tensor(blocks)
     if isinstance(blocks, (str, *_PLAIN)) or not (

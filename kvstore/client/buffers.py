@@ -51,6 +51,27 @@ class HostBuffers:
         yield from self.to_send(positions)
 
 
+class JoinedBuffers:
+    """`Buffers` for a `put` whose blocks lie in several of a connector's staging buffers."""
+
+    def __init__(self, parts: list[HostBuffers]) -> None:
+        self._parts = parts
+        self.sizes = np.concatenate([part.sizes for part in parts])
+
+    def through(self, end: ClientEnd) -> Buffers:
+        return self
+
+    def to_send(self, positions: Numbers) -> Generator[list[Any], None, None]:
+        for part in self._parts:
+            count = len(part.sizes)
+            if len(own := positions[(positions >= 0) & (positions < count)]):
+                yield from part.to_send(own)
+            positions = positions - count
+
+    def to_fill(self, positions: Numbers) -> Generator[list[Any], None, None]:
+        raise TypeError("joined buffers can only be sent")
+
+
 @dataclass
 class StreamedBuffers:
     """`Buffers` for a `get` that a connector consumes window by window, with no room for it all.

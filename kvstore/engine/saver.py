@@ -5,19 +5,22 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from kvstore.base.limits import MAX_KEYS_PER_CALL
 from kvstore.client import Client
-from kvstore.client.buffers import HostBuffers
+from kvstore.client.buffers import HostBuffers, JoinedBuffers
 from kvstore.engine.copy_stream import CopyStream, buffer_bytes, mark_engine_work, new_host_buffer
 from kvstore.engine.runs import Run, Shortfall, TransferResult
 from kvstore.transport.owned import OwnedMemory
 
 STAGING_BYTES = 512 << 20
 MAX_SAVES = 4096
+# A put costs the same bookkeeping at any size, so one sends up to this fraction of the staging.
+_PUT_FRACTION = 0.5
 _PARENT_POLL_S = 0.005
 _log = logging.getLogger("kvstore.engine")
 
@@ -31,6 +34,14 @@ class Saving:
     ended: Future[TransferResult] = field(default_factory=Future)
     stored_blocks: int = 0
     refused: Shortfall | None = None
+
+
+class _Staged(NamedTuple):
+    """A staging buffer that holds so many `blocks` of a run, from its block `first` on."""
+
+    first: int
+    blocks: int
+    buffer: OwnedMemory
 
 
 class Saver:
@@ -55,7 +66,9 @@ class Saver:
         self._stream = CopyStream(device)
         self._buffer_bytes = buffer_bytes(device, largest_block_bytes)
         self._spare_buffers: list[OwnedMemory] = []
-        self._staging = threading.Semaphore(max(STAGING_BYTES // self._buffer_bytes, 1))
+        buffers = max(STAGING_BYTES // self._buffer_bytes, 1)
+        self._staging = threading.Semaphore(buffers)
+        self._buffers_per_put = max(int(_PUT_FRACTION * buffers), 1)
         self._room = threading.Semaphore(MAX_SAVES)
         self._closed = False
         self._stager = ThreadPoolExecutor(1, "kvstore-stage")
@@ -90,9 +103,15 @@ class Saver:
         mark: torch.cuda.Event | None,
     ) -> None:
         shortfall: Shortfall | None = None
-        step = min(
-            self._buffer_bytes // run.format.stored_bytes, MAX_KEYS_PER_CALL // run.format.parts
-        )
+        most_blocks = MAX_KEYS_PER_CALL // run.format.parts // self._buffers_per_put
+        step = min(self._buffer_bytes // run.format.stored_bytes, most_blocks)
+        staged: list[_Staged] = []
+
+        def send_staged() -> None:
+            if staged:
+                self._sender.submit(self._send, saving, run, staged.copy())
+                staged.clear()
+
         try:
             # A block is never read without its parent, unless a replica is known to hold that.
             if run.parent and not self._reported:
@@ -108,11 +127,13 @@ class Saver:
                         shortfall = "staging_full"
                         break
                     count = min(step, run.blocks - first)
-                    buffer = self._fill_buffer(run, first, count)
-                    self._sender.submit(self._send, saving, run, first, count, buffer)
+                    staged.append(_Staged(first, count, self._fill_buffer(run, first, count)))
+                    if len(staged) == self._buffers_per_put:
+                        send_staged()
         except Exception:
             _log.exception("kvstore: a save failed, so it is dropped")
             shortfall = "error"
+        send_staged()
         saving.released.set()
         self._sender.submit(self._end, saving, shortfall)
 
@@ -140,19 +161,23 @@ class Saver:
                 return
             time.sleep(_PARENT_POLL_S)
 
-    def _send(self, saving: Saving, run: Run, first: int, count: int, buffer: OwnedMemory) -> None:
+    def _send(self, saving: Saving, run: Run, staged: list[_Staged]) -> None:
         try:
             if self._closed:
                 saving.refused = saving.refused or "unavailable"
             if saving.refused:
                 return
-            keys = run.keys[first * run.format.parts : (first + count) * run.format.parts]
-            # A write that outlasts its put is never committed, so the buffer is free afterwards.
-            payload = run.rows(buffer.array, len(keys)).view(-1).numpy().data
+            parts, payloads = run.format.parts, []
+            first, stop = staged[0].first, staged[-1].first + staged[-1].blocks
+            # A write that outlasts its put is never committed, so the buffers are free afterwards.
+            for _, count, buffer in staged:
+                payload = run.rows(buffer.array, count * parts).view(-1).numpy().data
+                sizes = np.full(count * parts, run.format.piece_bytes)
+                payloads.append(HostBuffers([payload], sizes, buffer))
             stored = self._client.put(
-                keys,
-                HostBuffers([payload], np.full(len(keys), run.format.piece_bytes), buffer),
-                run.keys[first * run.format.parts - 1] if first else run.parent,
+                keys := run.keys[first * parts : stop * parts],
+                JoinedBuffers(payloads),
+                run.keys[first * parts - 1] if first and not run.checkpoint else run.parent,
                 model=self._model,
                 reported=self._reported and not run.checkpoint,
                 checkpoint=run.checkpoint,
@@ -164,8 +189,8 @@ class Saver:
             _log.exception("kvstore: a save failed, so it is dropped")
             saving.refused = "error"
         finally:
-            self._spare_buffers.append(buffer)
-            self._staging.release()
+            self._spare_buffers += [each.buffer for each in staged]
+            self._staging.release(len(staged))
 
     def _end(self, saving: Saving, shortfall: Shortfall | None) -> None:
         self._room.release()

@@ -116,8 +116,9 @@ def test_a_restarted_shard_and_a_new_one_hear_what_is_held(start_cluster):
         def holdings():
             return [cluster.status(each).pool.held_blocks for each in (again, second)]
 
-        wait_until(lambda: all(counts := holdings()) and sum(counts) == 39)
-        assert local_tokens(cache) == 156
+        a.use(SPACE.keys(range(1, 40_001)))
+        wait_until(lambda: all(counts := holdings()) and sum(counts) == 10_039)
+        wait_until(lambda: local_tokens(cache) == 156)
 
 
 def test_a_replica_is_asked_only_for_what_the_tier_lacks(cache, shard):

@@ -11,7 +11,7 @@ from kvstore.cli.options import FILE, json_option, option, show
 @option("--trace", type=FILE, help="Also replay this trace, in Mooncake's format, over 16 shards.")
 @json_option
 def bench_cluster(trace: Path | None, as_json: bool) -> None:
-    """Measure local clusters: scaling, balance, parallel loads and the cost of calls."""
+    """Measure local clusters: scaling, lost shards, maintenance and the cost of a prompt."""
     from kvstore.analysis.trace import read_trace
     from kvstore.cli.progress import steps
     from kvstore_loadtest.cluster.bench import print_report, run_bench

@@ -51,9 +51,7 @@ class Copies:
         spares = topology.spare and self.blocks.has_disk
         self._rendezvous = RendezvousHash(self.members, topology.copies, spares)
         self.makes_spares = self._rendezvous.holders > self._rendezvous.copies
-        self._is_degraded = any(each.state != pb.GONE for each in view.down.values()) or any(
-            member.leaving for member in topology.members
-        )
+        self._is_degraded = bool(view.down) or len(self.members) < len(topology.members)
         ids = [member.id for member in self.members]
         # A shard that is leaving has no index.
         self._me = ids.index(own_id) if own_id in ids else -1

@@ -1,16 +1,14 @@
 """`kvstore bench cluster`: what scaling keeps, how evenly load spreads, and what calls cost."""
 
-import os
 import shutil
 import signal
 import subprocess
 import time
 import timeit
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from hashlib import shake_128
 from statistics import mean, median
 from tempfile import TemporaryDirectory
 
@@ -20,26 +18,29 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import kvstore
+from kvstore.analysis.shard_model import keys_of, runs_of_blocks, shard_ids
+from kvstore.analysis.trace import BLOCK_TOKENS
 from kvstore.base.rendezvous import RendezvousHash
+from kvstore.keys import Key
 from kvstore.local import LocalError, LocalShard, local_shard
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
-from kvstore.wire.control import Credentials, call, sign_in
-from kvstore.wire.deadline import Deadline
+from kvstore.wire.control import Credentials, call
+from kvstore.wire.packed import runs_of
 from kvstore_loadtest.bench import machine
 from kvstore_loadtest.bench.stores import random_keys, require_all
+from kvstore_loadtest.cluster import survival
+from kvstore_loadtest.cluster.costs import measure_costs
 from kvstore_loadtest.cluster.local import LocalCluster
+from kvstore_loadtest.cluster.prompts import Figures, pieces, prompt_keys
+from kvstore_loadtest.cluster.stalls import measure_stalls
 from kvstore_loadtest.cluster.traffic import Traffic
 from kvstore_loadtest.redis_server import free_address
 from kvstore_loadtest.slow_link import SlowLink, relay_address
 
 _MEMORY_BYTES = 64 << 20
 _LINK_BYTES_PER_S = 20e6
-_COST_SHARDS = 8
-_COST_CALLS = 1000
 _TRACE_SHARDS = 16
-
-Figures = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -54,15 +55,20 @@ def run_bench(requests: list[list[int]], step: Callable[[str], None]) -> Report:
         ("Placing keys", measure_placement),
         ("Scaling from 3 to 4 to 2 shards", measure_scaling),
         ("A rolling restart and a kill", measure_restarts),
+        ("One shard of eight is lost", survival.measure_loss),
+        ("The same without disks", survival.measure_loss_without_disks),
+        ("A rolling restart with full disks", survival.measure_full_restart),
+        ("One shard is late", survival.measure_late_shard),
+        ("Maintenance with 4 million blocks", measure_stalls),
         ("One prefix over slow links", measure_links),
-        ("The cost of each call", measure_costs),
+        ("The cost of a prompt", measure_costs),
         ("TLS", measure_tls),
     ):
         step(title)
         figures |= measure()
     if requests:
         step(f"{len(requests):,} requests of the trace over {_TRACE_SHARDS} shards")
-        figures |= measure_balance(requests, _TRACE_SHARDS)
+        figures |= measure_balance(requests, _TRACE_SHARDS) | survival.measure_parity(requests)
     return Report(machine(), figures)
 
 
@@ -75,8 +81,9 @@ def print_report(report: Report) -> None:
 
 def measure_placement() -> Figures:
     placement = RendezvousHash([pb.Member(id=f"shard-{n}", weight=1 + n % 3) for n in range(64)], 1)
+    prompt = prompt_keys(8192, 0)
     tasks: dict[str, Callable[[], object]] = {
-        "Placing 512 keys over 64 shards, µs": partial(placement.rank, os.urandom(512 * 16), 2)
+        "Placing 512 keys over 64 shards, µs": lambda: placement.rank(b"", 2, runs_of(prompt))
     }
     for block_tokens in (16, 256):
         keys = kvstore.Namespace("model", "revision", "layout", block_tokens).keys
@@ -121,69 +128,29 @@ def measure_restarts() -> Figures:
 
 def measure_links() -> Figures:
     """Both clusters are up at once, and take turns."""
-    blocks = np.random.default_rng(0).integers(0, 256, (512, 128 << 10), np.uint8)
+    prompts = [prompt_keys(100_000, seed) for seed in range(9)]
+    blocks = pieces(prompts[0], 8192)
     with ExitStack() as stack:
         loads = {}
         for count in (1, 4):
             cluster, shards, links = stack.enter_context(LocalCluster()), [], []
-            for _ in range(count):
+            for name in shard_ids(count):
                 at = free_address()
-                flags = ["--listen", str(at), "--advertise", str(relay_address(at))]
-                shards.append(cluster.add(8 * blocks.nbytes // count, *flags))
+                flags = ["--id", name, "--listen", str(at), "--advertise", str(relay_address(at))]
+                shards.append(cluster.add(16 * blocks.nbytes // count, *flags))
                 links.append(stack.enter_context(SlowLink(shards[-1].address)))
             cluster.settle(*shards)
             cache = stack.enter_context(kvstore.connect(links[0].address, "tcp", timeout_s=30))
-            loads[count] = [partial(_load_s, cache, _put(cache, blocks), blocks) for _ in range(5)]
+            for keys in prompts:
+                require_all(cache.put(keys, blocks), keys)
+            loads[count] = [partial(_load_s, cache, keys, blocks) for keys in prompts]
             for link in links:
                 link.bytes_per_s = _LINK_BYTES_PER_S
         rounds = [(one(), four()) for one, four in zip(loads[1], loads[4], strict=True)]
     return {
-        "One prefix from 1 shard, MB/s": blocks.nbytes / median(one for one, _ in rounds) / 1e6,
+        "100,000 tokens from 1 shard, MB/s": blocks.nbytes / median(one for one, _ in rounds) / 1e6,
         "From 4 shards, over that": median(one / four for one, four in rounds),
     }
-
-
-def measure_costs() -> Figures:
-    """CPU time, of calls that give each shard 8 keys as 64 shards would get of 512."""
-    with LocalCluster() as cluster:
-        shards = [cluster.add(_MEMORY_BYTES) for _ in range(_COST_SHARDS)]
-        cluster.settle(*shards)
-
-        def cpu_s() -> np.ndarray:
-            return np.array([time.process_time(), sum(map(_cpu_s, shards))])
-
-        def cost_us(task: Callable[[], object], calls: int) -> np.ndarray:
-            started, before = time.monotonic(), cpu_s()
-            for _ in range(calls):
-                task()
-            spent = cpu_s() - before - idle * (time.monotonic() - started)
-            return np.array(spent / calls / _COST_SHARDS * 1e6)
-
-        idle = np.zeros(2)
-        idle = cost_us(partial(time.sleep, 1), 5) * _COST_SHARDS / 1e6
-        figures = {"An idle shard, µs a second": idle[1] / _COST_SHARDS * 1e6}
-        blocks = np.zeros((8 * _COST_SHARDS, 64), np.uint8)
-        with kvstore.connect(shards[0].address, "tcp") as cache, cache.replica("r") as replica:
-            keys = _put(cache, blocks)
-            sets = [_put(cache, blocks) for _ in range(256)]  # so that no block gets hot
-            for name, task in (
-                ("lookup", lambda: require_all(cache.lookup(keys), keys)),
-                ("get", lambda: _load_s(cache, sets[np.random.randint(len(sets))], blocks)),
-                ("put", lambda: _put(cache, blocks)),
-                ("report", lambda: replica.use(random_keys(len(blocks))).result()),
-            ):
-                client_us, shard_us = cost_us(task, _COST_CALLS)
-                figures[f"A {name}, µs of the client for each shard"] = client_us
-                figures[f"A {name}, µs of each shard"] = shard_us
-        with ExitStack() as stack:
-            for _ in range(clients := 25):
-                stack.enter_context(kvstore.connect(shards[0].address, "tcp"))
-            figures["A heartbeat, µs of the shard"] = (
-                cost_us(partial(time.sleep, 1), 8)[1] / clients
-            )
-        first = Address.parse(shards[0].address)
-        signing_in = cost_us(lambda: sign_in(first, "", Deadline.allowing(5)), 200)
-        return figures | {"A sign-in, µs of the shard": signing_in[1] * _COST_SHARDS}
 
 
 def measure_tls() -> Figures:
@@ -210,14 +177,21 @@ def measure_tls() -> Figures:
     }
 
 
-def measure_balance(requests: Iterable[list[int]], shard_count: int) -> Figures:
+def measure_balance(requests: list[list[int]], shard_count: int) -> Figures:
     """Each request gets what the tier has of it and puts the rest. Nothing is evicted."""
+    runs = runs_of_blocks(requests, BLOCK_TOKENS)
+
+    def key_of(block: int) -> bytes:
+        key = Key(keys_of([block]))
+        key.run = runs[block]
+        return key
+
     with LocalCluster() as cluster:
         shards = [cluster.add(_MEMORY_BYTES // 4, "--id", f"shard-{n}") for n in range(shard_count)]
         cluster.settle(*shards)
         with kvstore.connect(shards[0].address, timeout_s=30) as cache:
             for ids in requests:
-                keys = [shake_128(str(number).encode()).digest(16) for number in ids]
+                keys = list(map(key_of, ids))
                 count = cache.get(keys, [bytearray(16) for _ in keys])
                 if rest := keys[count:]:
                     require_all(cache.put(rest, rest, keys[count - 1] if count else None), rest)
@@ -259,7 +233,3 @@ def _load_s(cache: kvstore.Client, keys: list[bytes], blocks: np.ndarray) -> flo
     started = time.monotonic()
     require_all(cache.get(keys, into), keys)
     return time.monotonic() - started
-
-
-def _cpu_s(shard: LocalShard) -> float:
-    return time.clock_gettime(~shard.process.pid << 3 | 2)  # Linux's CPU clock of that process

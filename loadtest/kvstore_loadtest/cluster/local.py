@@ -45,9 +45,9 @@ class LocalCluster:
     def status(self, shard: LocalShard) -> pb.StatusReply:
         return read_status(Address.parse(shard.address), credentials=self._admin)
 
-    def settle(self, *shards: LocalShard) -> None:
+    def settle(self, *shards: LocalShard, timeout_s: float = _SETTLE_S) -> None:
         """Waits until they see just each other, and all know that every hand-off has ended."""
-        give_up_at = time.monotonic() + _SETTLE_S
+        give_up_at = time.monotonic() + timeout_s
         while time.monotonic() < give_up_at:
             with suppress(OSError):
                 views = [self.status(shard).cluster for shard in shards]
@@ -60,4 +60,4 @@ class LocalCluster:
                 ):
                     return
             time.sleep(0.1)
-        raise LocalError(f"the cluster did not settle in {_SETTLE_S:g} s")
+        raise LocalError(f"the cluster did not settle in {timeout_s:g} s")

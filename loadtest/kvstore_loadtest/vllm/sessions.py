@@ -23,6 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from kvstore.local import local_shard
 from kvstore_loadtest.bench import lmcache
 from kvstore_loadtest.bench.peers import peer_server
+from kvstore_loadtest.cluster.local import LocalCluster
 from kvstore_loadtest.ratios import Report, require, row_of
 from kvstore_loadtest.redis_server import free_address
 from kvstore_loadtest.vllm.launcher import settle
@@ -54,12 +55,12 @@ class _Figures:
 
 
 def run_bench(
-    sessions: int, rounds: int, peers: Path | None, step: Callable[[str], None]
+    sessions: int, rounds: int, peers: Path | None, step: Callable[[str], None], shards: int = 1
 ) -> Report:
     """The servers take turns, in alternating order, and play the same prompts."""
     step("Starting the servers")
     figures: dict[str, list[_Figures]] = defaultdict(list)
-    with _servers(peers) as servers:
+    with _servers(peers, shards) as servers:
         for server in servers.values():
             server.wait_until_ready()
         # The first round warms each server up.
@@ -79,7 +80,9 @@ def run_bench(
     ]
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     model = "{} layers in {}".format(*_layers_and_dtype())
-    return Report(f"{sessions} sessions in vLLM on {device}, with {model}", rows)
+    return Report(
+        f"{sessions} sessions in vLLM on {device}, with {model}, on {shards} shard(s)", rows
+    )
 
 
 _ROWS: list[tuple[str, str, Callable[[_Figures], float]]] = [
@@ -96,7 +99,7 @@ def _layers_and_dtype() -> tuple[int, str]:
 
 
 @contextmanager
-def _servers(peers: Path | None) -> Iterator[dict[str, Server]]:
+def _servers(peers: Path | None, shards: int) -> Iterator[dict[str, Server]]:
     with ExitStack() as stack:
         model = stack.enter_context(TemporaryDirectory(prefix="kvstore-bench-"))
         torch.manual_seed(0)
@@ -110,7 +113,14 @@ def _servers(peers: Path | None) -> Iterator[dict[str, Server]]:
             common += ["--gpu-memory-utilization", "0.1"]
             return stack.enter_context(vllm_server(model, [*common, *flags], **environment))
 
-        shard = stack.enter_context(local_shard(_TIER_BYTES))
+        if shards == 1:
+            shard = stack.enter_context(local_shard(_TIER_BYTES))
+        else:
+            cluster = stack.enter_context(LocalCluster())
+            cluster.settle(
+                *(members := [cluster.add(_TIER_BYTES // shards) for _ in range(shards)])
+            )
+            shard = members[0]
         servers = {
             _OURS: start(_SMALL_CACHE_BYTES, *connector_flags(shard.address, own_cache=True)),
             _UNLIMITED: start(_UNLIMITED_CACHE_BYTES),
