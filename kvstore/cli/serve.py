@@ -1,5 +1,6 @@
 """kvstore serve"""
 
+import gc
 import logging
 import os
 import re
@@ -177,6 +178,8 @@ def serve(log_format: str, **flags: Any) -> None:
             sys.exit(1)
         raise click.ClickException(str(error)) from None
 
+    # Otherwise each full collection would go through all modules, while every request waits.
+    gc.freeze()
     if shard.is_open:
         _log.warning("whoever can reach %s can read and store blocks", shard.address)
     say = _log.info if log_format == "json" else click.echo

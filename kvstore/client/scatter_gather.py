@@ -169,7 +169,7 @@ class ScatterGather:
                     buffers,
                     at,
                     origin._replace(parent=parents[shard]) if shard in parents else origin,
-                    deadline,
+                    shard.tighten(deadline),
                 )
                 for shard, at in positions_by_shard.items()
             )

@@ -99,6 +99,13 @@ class ShardClient:
     def is_late(self) -> bool:
         return self.passed_over_at < math.inf
 
+    def tighten(self, deadline: Deadline) -> Deadline:
+        """Returns a deadline that waits for a late shard only until that is passed over."""
+        if not self.is_late:
+            return deadline
+        wait_s = max(self.passed_over_at - time.monotonic(), RETRY_S)
+        return Deadline(deadline.ends_at, min(deadline.silence_s, wait_s))
+
     def ask(self, request: pb.Request, deadline: Deadline, wait_s: float) -> Question | None:
         """Sends a frame without waiting for the reply. The caller passes the result to `hear`."""
         if (pool := self._pool) is None or self._breaker_open:

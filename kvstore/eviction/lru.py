@@ -1,6 +1,5 @@
 """The LRU policy, which evicts every chain from its tail."""
 
-from array import array
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -25,24 +24,15 @@ class TailFirstLru:
     """
 
     def __init__(self) -> None:
-        self._older = array("i", [0])
-        self._newer = array("i", [0])
-        self._parent = array("i", [0])
-        self._ref_count = array("i", [0])
-        # A discard changes a slot's generation, which cuts its children off without a search.
-        self._generation = array("I", [0])
-        self._parent_generation = array("I", [0])
+        self._columns = [np.zeros(1, np.int32) for _ in range(6)]
         self._touched_at: Numbers = np.zeros(1, np.int64)
         self._touches = 0
+        self._widen(0)
 
     def admit(self, blocks: Sequence[int], parents: Sequence[int], arrival: Arrival) -> None:
+        if (highest := max(blocks, default=0)) >= len(self._touched_at):
+            self._widen(highest)
         newer, parent_of, ref_count = self._newer, self._parent, self._ref_count
-        if (missing := max(blocks, default=0) + 1 - len(ref_count)) > 0:
-            for column in (self._older, newer, parent_of, ref_count):
-                column.extend(array("i", [0]) * missing)
-            for column in (self._generation, self._parent_generation):
-                column.extend(array("I", [0]) * missing)
-            self._touched_at = widened(self._touched_at, len(ref_count))
         touched_at = self._touched_at.data
         for block, parent in zip(blocks, parents, strict=True):
             newer[block] = _PARKED
@@ -97,7 +87,7 @@ class TailFirstLru:
         self.detach(blocks)
         older, newer = self._older, self._newer
         for block in blocks:
-            self._generation[block] += 1
+            self._generation[block] = (self._generation[block] + 1) % 2**31
             self._ref_count[block] = 0
             if (after := newer[block]) != _PARKED:
                 newer[older[block]], older[after] = after, older[block]
@@ -119,6 +109,15 @@ class TailFirstLru:
                 if newer[parent] == _PARKED:
                     self._unpark(parent)
             yield block
+
+    def _widen(self, block: int) -> None:
+        self._touched_at = widened(self._touched_at, block)
+        self._columns = [widened(column, block) for column in self._columns]
+        # Python reads single numbers far more quickly through these views.
+        views = [column.data for column in self._columns]
+        self._older, self._newer, self._parent, self._ref_count = views[:4]
+        # A discard changes a slot's generation, which cuts its children off without a search.
+        self._generation, self._parent_generation = views[4:]
 
     def _take_parent(self, block: int) -> int:
         """Unlinks a block, and returns its parent unless that has been discarded."""

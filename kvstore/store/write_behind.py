@@ -2,9 +2,8 @@
 
 import threading
 import time
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Sequence
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -60,10 +59,11 @@ class WriteBehind:
         self._write_bytes = min(tier.write_bytes, len(arena) // (2 * tier.writers))
         self._lock = threading.Lock()
         self._added, self._write_finished = (threading.Condition(self._lock) for _ in range(2))
-        self._backlog: OrderedDict[bytes, tuple[bytes, int]] = OrderedDict()  # parent, size
+        self._backlog: deque[tuple[bytes, bytes, int]] = deque()  # key, parent, size
         self._backlog_bytes = 0
         self._backlog_since = 0.0
-        self._writing: set[bytes] = set()
+        # The keys that are in the backlog or are being written.
+        self._pending: set[bytes] = set()
         self._ending = self._ended = False
         for _ in range(tier.writers):
             keep_running("write", self._write_loop)
@@ -111,21 +111,22 @@ class WriteBehind:
     def status(self) -> pb.TierStatus:
         # Read first, so that a backlog of 0 comes with counts that are final.
         with self._lock:
-            backlog_blocks = len(self._backlog) + len(self._writing)
+            backlog_blocks = len(self._pending)
         status = self.tier.status()
         status.backlog_blocks = backlog_blocks
         return status
 
     def _is_idle(self) -> bool:
-        return not (self._backlog or self._writing)
+        return not self._pending
 
     def _queue(self, keys: NDArray[np.void], parents: NDArray[np.void], sizes: Numbers) -> None:
         backlog = self._backlog
         if not backlog:
             self._backlog_since = time.monotonic()
         for key, parent, size in zip(keys.tolist(), parents.tolist(), sizes.tolist(), strict=True):
-            if key not in backlog and key not in self._writing:
-                backlog[key] = parent, size
+            if key not in self._pending:
+                self._pending.add(key)
+                backlog.append((key, parent, size))
                 self._backlog_bytes += size
         self._added.notify()
 
@@ -149,16 +150,15 @@ class WriteBehind:
                 return None
             keys: list[bytes] = []
             parents, size_bytes = [], 0
-            for key, (parent, size) in islice(self._backlog.items(), _BLOCKS_PER_WRITE):
+            while self._backlog and len(keys) < _BLOCKS_PER_WRITE:
+                key, parent, size = self._backlog[0]
                 if keys and size_bytes + size > self._write_bytes:
                     break
+                self._backlog.popleft()
                 keys.append(key)
                 parents.append(parent)
                 size_bytes += size
-            for key in keys:
-                del self._backlog[key]
             self._backlog_bytes -= size_bytes
-            self._writing.update(keys)
             if self._backlog:
                 self._added.notify()
 
@@ -168,11 +168,8 @@ class WriteBehind:
             headers = headers[self.tier.wants(headers["key"].tobytes())]
             # Announcing and leasing under the lock keeps batches in order, so parents come first.
             self.tier.expect(headers)
-            return _Batch(
-                keys,
-                headers,
-                None if self._above else self._memory.lease_for_copy(headers, _LEASE_S),
-            )
+            read = None if self._above else self._memory.lease_for_copy(headers, _LEASE_S)
+            return _Batch(keys, headers, read)
 
     def _linger_s(self) -> float | None:
         if not self._backlog:
@@ -209,9 +206,8 @@ class WriteBehind:
 
     def _finish(self, keys: list[bytes], retry: Headers) -> None:
         with self._lock:
-            self._writing.difference_update(keys)
+            self._pending.difference_update(keys)
             self._queue(retry["key"], retry["parent"], seg.sizes_of(retry))
-            for key in reversed(retry["key"].tolist()):
-                self._backlog.move_to_end(key, last=False)
+            self._backlog.rotate(len(retry))  # They keep their place at the front.
             self.finished_writes += 1
             self._write_finished.notify_all()

@@ -29,6 +29,8 @@ class Relay:
     def __init__(self, target: Address, *more_ports: int, bytes_per_s: float = math.inf) -> None:
         self.bytes_per_s = bytes_per_s
         self._target = target
+        # New connections to the target's port go here.
+        self.leads_to = target
         self.address = str(relay_address(target))
         self._free_at = [0.0, 0.0]  # when each way has carried what it was given
         ports = target.port, *more_ports
@@ -48,7 +50,9 @@ class Relay:
             while True:
                 near = listener.accept()[0]
                 try:
-                    far = socket.create_connection(target)
+                    far = socket.create_connection(
+                        self.leads_to if target == self._target else target
+                    )
                 except OSError:
                     near.close()
                     continue

@@ -39,3 +39,27 @@ def test_keys_whose_short_hashes_collide_are_told_apart():
     assert index.publish(slots).all()
     assert (index.find(stored) == slots).all()
     assert not index.find(absent).any()
+
+
+def test_the_table_grows_a_little_with_each_call_and_loses_no_key(monkeypatch):
+    rng, index, work = np.random.default_rng(0), KeyIndex(), [0]
+    change = KeyIndex._change
+
+    def counting(index, action, buckets, slots):
+        work[-1] += len(slots)
+        return change(index, action, buckets, slots)
+
+    monkeypatch.setattr(KeyIndex, "_change", counting)
+    kept, removed = [], []
+    for _ in range(1200):
+        work.append(0)
+        index.publish(slots := index.claim(np.frombuffer(rng.bytes(16 * 512), KEY)))
+        kept.append((index.keys_of(slots), slots))
+        if rng.random() < 0.3:
+            keys, slots = kept.pop(rng.integers(len(kept)))
+            index.remove(slots)
+            index.recycle(slots)
+            removed.append(keys)
+    assert all((index.find(keys) == slots).all() for keys, slots in kept)
+    assert not index.find(b"".join(removed)).any()
+    assert max(work[200:]) <= 8 * 512

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from xxhash import xxh3_64_intdigest
 
 from kvstore import Media, Namespace
 from kvstore.keys import part_keys
@@ -109,3 +110,16 @@ def test_another_process_derives_the_same_keys_without_torch_or_grpcio(hash_seed
     environment = os.environ | {"PYTHONHASHSEED": hash_seed}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert printed.strip() == str(SPACE.keys(TOKENS, salt="s"))
+
+
+def test_runs_are_the_same_in_every_release_and_however_a_chain_is_extended():
+    space, tokens = Namespace("model", "revision", "layout", 128), list(range(11_000))
+    keys = space.keys(tokens)
+    starts = [128 * at for at, key in enumerate(keys) if not at or key.run != keys[at - 1].run]
+    assert starts == [0, 512, 1024, 2048, 4096, 6144, 8192, 9216, 10240]
+    assert keys[7].run == xxh3_64_intdigest(keys[4]) & 0xFFFFFFFF
+    runs = [key.run for key in keys]
+    for after in (keys[:21], keys[20:21], list(map(bytes, keys[:21]))):
+        extended = space.keys(tokens[21 * 128 :], after=after)[len(after) :]
+        assert [key.run for key in extended] == runs[21:]
+    assert [key.run for key in part_keys(keys, ["k", "v"])[1::2]] == runs

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +21,14 @@ from kvstore.local import child_process
 from support import (
     MIB,
     STEPS,
+    RawClient,
     chain,
     checked_get,
     freeze,
     holding_at,
     need,
     put,
+    sign_in,
     status,
     troubles,
     wait_until,
@@ -211,3 +214,27 @@ def test_between_two_containers_of_one_host_auto_moves_on_to_tcp_and_ucx_works(t
         printed, logged = process.communicate(timeout=60)
     assert printed == "tcp 1 1 120\nNone 0 0 0\nucx 1 1 120\n", logged
     assert "shared memory is out of reach" in logged
+
+
+def test_a_frozen_client_holds_at_most_half_of_the_arena(start_shard):
+    shard = start_shard(MIB)
+    with ExitStack() as stack:
+        for number in range(4):
+            raw = stack.enter_context(RawClient(shard, "shm", greet=False))
+            raw.ask("welcome", hello={"ticket": sign_in(shard).ticket, "client": 7})
+            raw.end.greet(raw.channel)
+            assert raw.reserve(chain(number, 256), 4096).more
+        assert status(shard).pool.reserved_bytes == MIB // 2 + 3 * 4096
+        with kvstore.connect(shard.address, timeout_s=10) as cache:
+            assert put(cache, chain("other", 100), 4096) == 100
+    wait_until(lambda: not status(shard).pool.reserved_bytes)
+    with kvstore.connect(f"{shard.address}, ", timeout_s=10) as cache:
+        assert put(cache, chain("whole", 256), 4096) == cache.lookup(chain("whole", 256)) == 256
+
+
+def test_a_put_of_a_stored_key_with_another_size_raises(cache):
+    keys = chain("sized", 3)
+    put(cache, keys[1:], 100)
+    with pytest.raises(ValueError, match="buffer 1 has 99 bytes, but the stored block has 100"):
+        put(cache, keys, 99)
+    assert put(cache, keys, 100) == 3

@@ -56,7 +56,11 @@ def test_bad_values_are_refused(values, cause):
 
 @pytest.mark.parametrize(
     ("values", "limit_mib"),
-    [("memory=8Gi", 8192 + 128 + 50 + 1024), ("memory=64G,disk.enabled=false", 61036 + 953 + 1024)],
+    [
+        ("memory=8Gi", 8192 + 128 + 50 + 1024),
+        ("env.KVSTORE_BACKING=s3://kv", 8192 + 128 + 50 + 2048),
+        ("memory=64G,disk.enabled=false", 61036 + 953 + 1024),
+    ],
 )
 def test_the_memory_limit_follows_the_arena(values, limit_mib):
     [shard] = shard_pod(values)["spec"]["containers"]
@@ -66,3 +70,13 @@ def test_the_memory_limit_follows_the_arena(values, limit_mib):
 def test_a_variable_stays_text():
     [shard] = shard_pod("env.KVSTORE_ZONE=a\nb: c")["spec"]["containers"]
     assert {"name": "KVSTORE_ZONE", "value": "a\nb: c"} in shard["env"]
+
+
+def test_spare_copies_are_the_default_and_redis_may_be_shared():
+    def variables(values):
+        [shard] = shard_pod(values)["spec"]["containers"]
+        return {each["name"]: each.get("value") for each in shard["env"]}
+
+    assert "KVSTORE_SPARE" not in variables("shards=3")
+    given = variables("disk.spare=false,redis.url=redis+sentinel://s:26379/kv,redis.prefix=prod")
+    assert (given["KVSTORE_SPARE"], given["KVSTORE_REDIS_PREFIX"]) == ("false", "prod")

@@ -14,12 +14,13 @@ from kvstore_loadtest.soak import checks, load
 from support import MIB, command, need, wait_until
 
 
-def test_a_short_soak_meets_every_fault_and_passes():
+@pytest.mark.parametrize("seed", [1, 2], ids=["two copies and a backing store", "spare copies"])
+def test_a_short_soak_meets_every_fault_and_passes(seed):
     need(redis_program(), "redis-server")
-    done = command("soak", "--duration", "8s", "--seed", "1", "--json")
+    done = command("soak", "--duration", "8s", "--seed", seed, "--json")
     report = json.loads(done.stdout)
     assert (report["failures"], done.returncode) == ([], 0)
-    assert len(report["faults"]) == 12
+    assert len(report["faults"]) == 20
     assert all(report["faults"].values())
     assert report["figures"]["Blocks checked"] > 0
 

@@ -2,6 +2,8 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -156,3 +158,29 @@ def test_a_block_stored_after_a_purge_outlives_it_though_the_clock_is_behind():
     retention.purge(a, until_ms=1 << 41)
     labels = np.array([*old, retention.label(a)], np.uint64)
     assert retention.is_dead(labels).tolist() == [True, False, True, False]
+
+
+class Steps:
+    """Stands for `with_pauses`, with a pause after every step that a test can hold."""
+
+    def __iter__(self):
+        while True:
+            yield
+            self.pause()
+
+    def pause(self):
+        pass
+
+
+def test_a_purge_hides_its_blocks_at_once_and_lookups_go_on_while_it_sweeps(tmp_path):
+    keys, retention = chain("a", 3000), Retention()
+    with Rig(MIB, open_disk(tmp_path, retention=retention), retention=retention) as rig:
+        rig.store(keys, 64)
+        retention.purge(ANY_MODEL, 1)
+        with ThreadPoolExecutor(1) as sweeper, held(Steps, "pause") as is_pausing:
+            with patch("kvstore.base.background.with_pauses", Steps):
+                sweeper.submit(rig.tiered.sweep)
+                wait_until(is_pausing)
+            assert rig.tiered.memory.status().blocks > 1000
+            assert (rig.lookup(keys[-9:]), rig.tiered.erasing) == (0, True)
+        assert rig.tiered.memory.status().blocks == rig.status().blocks == 0

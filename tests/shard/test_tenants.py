@@ -1,10 +1,11 @@
 """Tenants, tokens and TLS, on real shards."""
 
 import re
+import resource
 import socket
 import ssl
 import urllib.request
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
@@ -323,3 +324,24 @@ def test_bad_tls_files_are_named(pem):
     assert "needs --tls-ca" in refusal("--tls-cert", pem / "ours", "--mutual-tls")
     with pytest.raises(ValueError, match=r"cannot use .*missing for TLS"):
         kvstore.connect("127.0.0.1:1", tls=kvstore.Tls(pem / "missing"))
+
+
+def test_one_tenant_cannot_take_all_connections(start_shard, tmp_path):
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    (tenants := tmp_path / "tenants").write_text('[a]\ntoken = "a"\n[b]\ntoken = "b"\n')
+    shard = start_shard(MIB, "--tenants", str(tenants), "--admin-token", ADMIN)
+    offer = control.sign_in(Address.parse(shard.address), Credentials("a"), Deadline.allowing(10))[
+        1
+    ]
+    with ExitStack() as crowd:
+        for _ in range(3584):
+            crowd.enter_context(RawClient(shard, "tcp", offer=offer))
+        crowd.enter_context(raw := RawClient(shard, "tcp", greet=False, offer=offer))
+        with pytest.raises(OSError, match="limit of 3584 connections"):
+            raw.ask("welcome", hello={"ticket": offer.ticket})
+        for _ in range(1000):  # These never say whose they are.
+            crowd.enter_context(RawClient(shard, "tcp", greet=False, offer=offer))
+        with kvstore.connect(shard.address, token="b", timeout_s=10) as cache:
+            assert put(cache, KEYS, KIB) == 8
+    shard.process.kill()
+    shard.process.wait()

@@ -260,3 +260,15 @@ def test_a_bucket_that_refuses_us_stops_the_start(bucket, monkeypatch, name, sec
     with pytest.raises(OSError, match=f"cannot use s3://{name} for --backing: .*{cause}") as error:
         tier_of(Place(f"s3://{name}"))
     assert "hunter2" not in str(error.value)
+
+
+def test_a_delete_in_a_versioned_bucket_leaves_no_version(bucket):
+    client, name = bucket.store._client, f"{1:016}-{1:016x}-1.segment"
+    client.create_bucket(Bucket="versioned")
+    client.put_bucket_versioning(Bucket="versioned", VersioningConfiguration={"Status": "Enabled"})
+    store = open_store("s3://versioned")
+    store.write(name, v.page_buffer(4096))
+    assert len(client.list_object_versions(Bucket="versioned")["Versions"]) == 1
+    store.delete(name)
+    left = client.list_object_versions(Bucket="versioned")
+    assert left.get("Versions", []) + left.get("DeleteMarkers", []) == []

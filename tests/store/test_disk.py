@@ -328,3 +328,8 @@ def test_many_clients_in_little_room_never_read_a_wrong_byte(start, transport, t
         assert min(tier.read_blocks, tier.evicted_blocks) > 0
         assert tier.damaged_blocks == tier.io_errors == 0
     stop(shard)
+
+
+def test_a_trailing_comma_in_the_variable_is_accepted(start_shard, tmp_path):
+    shard = start_shard(MIB, variables={"KVSTORE_DISK": f"{tmp_path}/a b:4MiB, {tmp_path}/c:4MiB,"})
+    assert len(status(shard).tiers[0].drives) == 2

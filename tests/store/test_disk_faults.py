@@ -323,3 +323,14 @@ def test_a_budget_refills_evenly_to_one_day_and_ignores_a_clock_set_back():
     for now[0] in (1000, 500, 1000 + 6 * 3600, 1e9):
         left.append(budget.left_bytes)
     assert left == [0, 0, 600, 2400]
+
+
+@pytest.mark.parametrize("error", [OSError(errno.EMFILE, "Too many open files"), KeyError("a bug")])
+def test_a_passing_error_or_a_crashed_reader_is_a_miss_and_the_blocks_stay(tmp_path, error):
+    with Rig(8 * MIB, open_disk(tmp_path)) as rig:
+        rig.store(KEYS, BLOCK)
+    with Rig(MIB, open_disk(tmp_path)) as rig:
+        with patch.object(DirectFile, "__init__", side_effect=error):
+            for _ in range(12):  # That is more often than there are readers.
+                assert rig.get(KEYS, BLOCK, max_wait_s=600) == 0
+        assert (rig.get(KEYS, BLOCK), rig.status().damaged_blocks) == (len(KEYS), 0)

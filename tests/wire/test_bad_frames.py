@@ -145,6 +145,7 @@ def test_connections_past_the_limit_are_refused(shard):
             for _ in range(MAX_CONNECTIONS - status(shard).connections)
         ]
         with RawClient(shard, "tcp", greet=False, offer=offer) as raw:
+            raw.channel.send(pb.Request(hello={"ticket": offer.ticket}))
             assert "limit of 4096 connections" in raw.refusal()
         # Those within it are all served, even when they ask at one moment.
         freeze(shard.process)

@@ -4,13 +4,15 @@ shards: 3
 memory: 8Gi
 # What the limit allows beside the arena and the indexes of memory and disk.
 extraMemory: 1Gi
-# Shards that keep each block. With 2, hits go on through a crash or a restart.
+# Shards that keep each block in memory. With disks, 1 is enough to survive the loss of a shard.
 copies: 1
 
 disk:
   enabled: true
   # Of each shard's volume, which the shard fills to 90%.
   size: 100Gi
+  # A spare copy of each block goes to another shard's volume, which halves what the volumes hold.
+  spare: true
   # Name a class of local NVMe volumes. Empty is the cluster's default.
   storageClass: ""
 
@@ -45,6 +47,8 @@ redis:
   # An external Redis: its URL, or a secret with the key url. With neither, the chart runs one.
   url: ""
   existingSecret: ""
+  # Sets this cluster apart from others that use the same external Redis.
+  prefix: ""
   image: redis:7.2
 
 # RDMA, and the host's network for shared memory: see examples/.

@@ -230,7 +230,7 @@ def _size(
     tier = size_tier(demand, figures, link, prompt_bytes, asked.copies)
     # Once more as it would be built. The disk's policy is LRU, and that of memory `placement`.
     shard_bytes = int(tier.shard_nvme_bytes * figures.tier_share) or tier.shard_memory_bytes
-    blocks = tier.shards * shard_bytes // tier.copies // replay.block_bytes
+    blocks = tier.shards * shard_bytes // tier.stored_copies // replay.block_bytes
     built = Replay(trace, replica, asked.replicas, asked.block_tokens, min(tier.shards, MAX_SHARDS))
     planned = built.run("lru" if tier.shard_nvme_bytes else "placement", blocks)
     return demand, tier, Simulated(alone, planned.token_hit_rate, most)

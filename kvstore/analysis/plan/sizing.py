@@ -11,6 +11,8 @@ HOURS_PER_MONTH = 730
 # In front of a disk, memory holds bursts of writes, and fetches take an eighth of it.
 _BUFFER_S = 30
 _BUFFER_PROMPTS = 8
+# Without --copies, each block on a disk has a spare copy on another shard's disk.
+_COPIES_WITH_SPARE = 2
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Tier:
     watts: float
     usd_per_month: float
 
+    @property
+    def stored_copies(self) -> int:
+        return max(self.copies, _COPIES_WITH_SPARE) if self.shard_nvme_bytes else self.copies
+
     def helm_values(self) -> dict[str, Any]:
         disk = {"size": _quantity(self.shard_nvme_bytes)} if self.shard_nvme_bytes else {}
         return {
@@ -43,9 +49,11 @@ def size_tier(
 ) -> Tier:
     """A shard has the same link as a replica, and together they must fill one replica's."""
     stored_bytes, writes = demand.capacity_bytes * copies, demand.write_bytes_per_s * copies
-    traffic = demand.read_bytes_per_s + writes
+    disk_copies = max(copies, _COPIES_WITH_SPARE)
 
     def built(memory_bytes: float, nvme_bytes: float, nvme_need: str = "") -> Tier:
+        kept = disk_copies if nvme_bytes else copies
+        traffic = demand.read_bytes_per_s + demand.write_bytes_per_s * kept
         medium, rate = "network traffic", min(figures.shard_bytes_per_s, link_bytes_per_s)
         if nvme_bytes and figures.shard_nvme_bytes_per_s < rate:
             medium, rate = "NVMe traffic", figures.shard_nvme_bytes_per_s
@@ -54,7 +62,7 @@ def size_tier(
             nvme_need: nvme_bytes and nvme_bytes / figures.shard_nvme_bytes,
             medium: traffic / figures.tier_share / rate,
             "the speed of one reload": link_bytes_per_s / rate,
-            "copies": copies,
+            "copies": kept,
         }
         shards = math.ceil(needs[limited_by := max(needs, key=needs.__getitem__)])
         memory_gib, nvme_gib = (
@@ -74,10 +82,11 @@ def size_tier(
     candidates = [built(stored_bytes, 0)]
     if figures.shard_nvme_bytes:
         # A drive takes only so many times its size a day, so a busy one is larger than its data.
-        endurance_bytes = writes * 86_400 / figures.drive_writes_per_day
-        nvme_bytes, need = max((stored_bytes, "NVMe capacity"), (endurance_bytes, "NVMe endurance"))
+        endurance_bytes = demand.write_bytes_per_s * 86_400 / figures.drive_writes_per_day
+        needs = (demand.capacity_bytes, "NVMe capacity"), (endurance_bytes, "NVMe endurance")
+        nvme_bytes, need = max(needs)
         buffer_bytes = max(writes * _BUFFER_S, prompt_bytes * _BUFFER_PROMPTS)
-        candidates.append(built(buffer_bytes, nvme_bytes / figures.tier_share, need))
+        candidates.append(built(buffer_bytes, nvme_bytes * disk_copies / figures.tier_share, need))
     return min(candidates, key=lambda tier: tier.usd_per_month)
 
 

@@ -24,6 +24,8 @@ from kvstore.wire import shard_pb2 as pb
 _SEGMENTS_PER_DRIVE = 64
 # After a crash the open segment must be read whole, so its size is limited.
 _MAX_SEGMENT_BYTES = 256 << 20
+# Lookups wait while a segment's headers are sorted, to seal it or to reclaim it.
+_MAX_SEGMENT_BLOCKS = 1 << 14
 # The ledger and the directory itself are allowed this much, plus a page for each segment.
 _OVERHEAD_BYTES = 4 * PAGE_BYTES
 # Room that only a reclaim may use, to move blocks into.
@@ -361,5 +363,7 @@ def seal(file: DirectFile, segment: Segment, headers: Headers, end: int) -> int:
 
 
 def _fits(target: _OpenSegment, size_bytes: int, blocks: int) -> bool:
+    if target.allocated_blocks >= _MAX_SEGMENT_BLOCKS:
+        return False
     index_bytes = seg.index_bytes(target.allocated_blocks + blocks)
     return target.end + size_bytes + index_bytes <= target.segment.size_bytes

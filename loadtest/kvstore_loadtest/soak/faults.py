@@ -6,20 +6,31 @@ thread, which they must: a child dies with the thread that started it.
 
 import os
 import random
+import resource
+import shutil
 import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import redis
+
+from kvstore.client.connection_pool import ConnectionPool
+from kvstore.keys import KEY_BYTES
 from kvstore.local import LocalError
+from kvstore.transport.tcp import TcpClientEnd
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
-from kvstore.wire.control import call
+from kvstore.wire.control import Credentials, call, sign_in
+from kvstore.wire.deadline import Deadline
+from kvstore.wire.packed import pack_numbers
 from kvstore_loadtest.cluster.local import LocalCluster
-from kvstore_loadtest.soak.site import ADMIN, Drive, Engine, Node, Site
+from kvstore_loadtest.redis_server import free_address
+from kvstore_loadtest.soak.site import ADMIN, MEMORY_BYTES, TOKEN, Drive, Engine, Node, Site
 
 Play = Iterator[None]
 
@@ -29,6 +40,7 @@ _LONGEST_S = 15.0
 _MEAN_GAP_S = 1.5
 _PATIENCE_S = 180.0
 _DAMAGED_SHARE = 0.3
+_LATE_S, _FEW_DESCRIPTORS, _CROWD = 1.5, 8, 200
 
 
 class Faults:
@@ -50,6 +62,14 @@ class Faults:
             "files cut short": (self._damage(_cut_short), drives),
             "files lost": (self._damage(lambda path, _: path.unlink()), drives),
             "drive full": (self._fill, drives),
+            "shard late": (self._stutter, nodes),
+            "descriptors run out": (self._starve, nodes),
+            "clock stepped": (self._step_clock, nodes),
+            "connections taken": (self._crowd, nodes),
+            "put frozen in a whole arena": (self._hog, nodes),
+            "everything purged": (self._purge, nodes),
+            "Redis demoted": (self._demote_redis, [site.cluster]),
+            "backing store away": (self._hide, [site.backing]),
         }
         self.dealt = Counter(dict.fromkeys(self._kinds, 0))
         self.playing: dict[object, Play] = {}  # by victim
@@ -122,6 +142,66 @@ class Faults:
         yield from self._last(rng)
         os.kill(victim.pid, signal.SIGCONT)
 
+    def _stutter(self, node: Node, rng: random.Random) -> Play:
+        for _ in self._last(rng):
+            os.kill(node.pid, signal.SIGSTOP)
+            resume_at = time.monotonic() + _LATE_S
+            while time.monotonic() < resume_at:
+                yield
+            os.kill(node.pid, signal.SIGCONT)
+            yield
+
+    def _starve(self, node: Node, rng: random.Random) -> Play:
+        limits = resource.prlimit(node.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(node.pid, resource.RLIMIT_NOFILE, (_FEW_DESCRIPTORS, limits[1]))
+        yield from self._last(rng)
+        resource.prlimit(node.pid, resource.RLIMIT_NOFILE, limits)
+
+    def _step_clock(self, node: Node, rng: random.Random) -> Play:
+        node.clock.shift(rng.choice((-300, 7200)))
+        yield from self._last(rng)
+        node.clock.shift(0)
+
+    def _crowd(self, node: Node, rng: random.Random) -> Play:
+        with closing(pool := _pool_to(node)):
+            crowd = [pool.take(Deadline.allowing(_PATIENCE_S)) for _ in range(_CROWD)]
+            yield from self._last(rng)
+            for channel in crowd:
+                pool.give_back(channel, reusable=False)
+
+    def _hog(self, node: Node, rng: random.Random) -> Play:
+        sizes = np.full(MEMORY_BYTES // 4096, 4096)
+        reserve = pb.Reserve(keys=rng.randbytes(KEY_BYTES * len(sizes)), sizes=pack_numbers(sizes))
+        with closing(pool := _pool_to(node)):
+            channel = pool.take(Deadline.allowing(_PATIENCE_S))
+            channel.ask(pb.Request(reserve=reserve), "reserved")
+            yield from self._last(rng)
+            pool.give_back(channel, reusable=False)
+
+    def _purge(self, node: Node, rng: random.Random) -> Play:
+        address, request = Address.parse(node.shard.address), pb.PurgeRequest(token=ADMIN.token)
+        # The purge goes on after the call has given up waiting for the other shards.
+        with suppress(TimeoutError):
+            call(address, None, "Purge", request, pb.PurgeReply, 0.5)
+        yield
+
+    def _demote_redis(self, cluster: LocalCluster, rng: random.Random) -> Play:
+        with redis.Redis.from_url(cluster.redis_url) as server:
+            server.replicaof(*map(str, free_address()))
+            yield from self._last(rng)
+            server.replicaof("NO", "ONE")
+
+    def _hide(self, drive: Drive, rng: random.Random) -> Play:
+        away = drive.folder.rename(drive.path / "away")
+        yield from self._last(rng)
+        # A shard that started meanwhile has made the folder anew.
+        drive.folder.mkdir(exist_ok=True)
+        for tenant in away.iterdir():
+            (drive.folder / tenant.name).mkdir(exist_ok=True)
+            for path in tenant.iterdir():
+                path.rename(drive.folder / tenant.name / path.name)
+        shutil.rmtree(away)
+
     def _cut_off(self, node: Node, rng: random.Random) -> Play:
         node.host.cut_off()
         yield from self._last(rng)
@@ -169,6 +249,12 @@ def until(condition: Callable[[], object], otherwise: str, every_s: float = 0) -
         yield
         while time.monotonic() < asked_at + every_s:
             yield
+
+
+def _pool_to(node: Node) -> ConnectionPool:
+    address, deadline = Address.parse(node.shard.address), Deadline.allowing(_PATIENCE_S)
+    host, offer = sign_in(address, Credentials(TOKEN), deadline)
+    return ConnectionPool(TcpClientEnd(Address(host, offer.frames_port)), offer.ticket)
 
 
 def _corrupt(path: Path, rng: random.Random) -> None:

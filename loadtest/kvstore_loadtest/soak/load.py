@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import kvstore
-from kvstore.keys import KEY_BYTES
+from kvstore.keys import KEY_BYTES, Key, run_named_by
 from kvstore.local import LocalError
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import split_keys
@@ -128,7 +128,14 @@ class Load:
         size_bytes = _BLOCK_BYTES[number % len(_BLOCK_BYTES)]
         head = shake_128(f"{self._seed} head {size_bytes}".encode()).digest(KEY_BYTES)
         tail = shake_128(f"{self._seed} {number}".encode())
-        return split_keys(head + tail.digest(rng.randrange(_MOST_BLOCKS) * KEY_BYTES)), size_bytes
+        keys = split_keys(head + tail.digest(rng.randrange(_MOST_BLOCKS) * KEY_BYTES))
+        # Most clients know the keys' runs, and the others must find the same blocks.
+        if rng.random() < 0.8:
+            placed = list(map(Key, keys))
+            for position, key in enumerate(placed):
+                key.run = run_named_by(keys[position and 1 + (position - 1) // 4 * 4])
+            return list(placed), size_bytes
+        return keys, size_bytes
 
     def _serve(
         self,

@@ -9,13 +9,14 @@ from pathlib import Path
 from kvstore.local import LocalShard, Worker, local_shard
 from kvstore.wire.control import Credentials
 from kvstore_loadtest.cluster.local import LocalCluster
+from kvstore_loadtest.host_clock import HostClock
 from kvstore_loadtest.network import SWITCH_IP, Host, Network, run
 from kvstore_loadtest.soak.load import Load, Tally
 
 TOKEN, ADMIN = "soak", Credentials("soak-admin")
 GRACE_S = 6
 # Small, so that every tier turns over many times a minute.
-_MEMORY_BYTES = 8 << 20
+MEMORY_BYTES = 8 << 20
 _DISK_BYTES = 48 << 20
 _BACKING_BYTES = 192 << 20
 _FIRST_PORT = 7400
@@ -29,6 +30,7 @@ class Drive:
         self.name, self.path, self.folder = path.name, path, path / "kvstore"
         path.mkdir()
         run(["mount", "-t", "tmpfs", "-o", f"size={2 * size_bytes}", "tmpfs", str(path)])
+        self.folder.mkdir()
         stack.callback(run, ["umount", "--lazy", str(path)])
 
 
@@ -38,6 +40,7 @@ class Node:
     def __init__(self, site: "Site", name: str, host: Host) -> None:
         self.name, self.host, self.log = name, host, site.folder / f"{name}.log"
         self.drive = Drive(site.stack, site.folder / f"{name}-disk", _DISK_BYTES)
+        self.clock = HostClock(site.folder / f"{name}-clock")
         # Whether it has been told to end.
         self.is_ending = False
         self._site, self._life = site, site.stack.enter_context(ExitStack())
@@ -57,18 +60,26 @@ class Node:
             "--id": f"{self.name}-{self._number}",
             "--listen": f"{self.host.ip}:{_FIRST_PORT + self._number % _PORTS}",
             "--redis": self._site.cluster.redis_url,
-            "--copies": 2,
             "--disk": f"{self.drive.folder}:{_DISK_BYTES}",
             "--disk-writes-per-day": "1000T",
-            "--backing": self._site.backing.folder.as_uri(),
-            "--backing-size": _BACKING_BYTES,
             "--grace": GRACE_S,
             "--token": TOKEN,
             "--admin-token": ADMIN.token,
         }
-        logged = [*self.host.within, "sh", "-c", 'exec "$@" 2>>"$0"', str(self.log)]
+        # One seed in two runs without a backing store, and so with spare copies on the disks.
+        if self._site.seed % 2:
+            backing = self._site.backing.folder.as_uri()
+            flags |= {"--copies": 2, "--backing": backing, "--backing-size": _BACKING_BYTES}
+        logged = [
+            *self.host.within,
+            *self.clock.within,
+            "sh",
+            "-c",
+            'exec "$@" 2>>"$0"',
+            str(self.log),
+        ]
         self.shard: LocalShard = self._life.enter_context(
-            local_shard(_MEMORY_BYTES, *(f"{n}={v}" for n, v in flags.items()), within=logged)
+            local_shard(MEMORY_BYTES, *(f"{n}={v}" for n, v in flags.items()), within=logged)
         )
         self.is_ending = False
 

@@ -40,11 +40,13 @@ labels: {{- include "kvstore.labels" (initial .) | nindent 2 }}
 {{- divf (mulf (regexFind "^[0-9.]+" .) (get $units (regexFind "[A-Za-z]+$" .))) 1048576 | ceil | int64 -}}
 {{- end }}
 
-{{/* The indexes take up to 600 bytes for a block in memory, and 300 for one on disk. */}}
+{{/* The indexes take up to 600 bytes for a block in memory, and 300 for one on disk. A backing
+store's uploads and its list of segments take up to 1 GiB. */}}
 {{- define "kvstore.memoryLimit" -}}
 {{- $arena := include "kvstore.mib" .Values.memory -}}
 {{- $disk := ternary (include "kvstore.mib" .Values.disk.size) 0 .Values.disk.enabled -}}
-{{- add $arena (div $arena 64) (div $disk 2048) (include "kvstore.mib" .Values.extraMemory) }}Mi
+{{- $backing := ternary 1024 0 (hasKey .Values.env "KVSTORE_BACKING") -}}
+{{- add $arena (div $arena 64) (div $disk 2048) $backing (include "kvstore.mib" .Values.extraMemory) }}Mi
 {{- end }}
 
 {{/* What every pod has. Service links would set KVSTORE_* and VLLM_* variables. */}}

@@ -22,6 +22,13 @@
 {{- if .Values.disk.enabled }}
 {{- $_ := set $env "KVSTORE_DISK" (printf "/data:%dMi" (div (mul (include "kvstore.mib" .Values.disk.size) 9) 10)) }}
 {{- end }}
+{{- /* Values that an earlier chart saved lack these two. */}}
+{{- if not (dig "spare" true .Values.disk) }}
+{{- $_ := set $env "KVSTORE_SPARE" false }}
+{{- end }}
+{{- with .Values.redis.prefix }}
+{{- $_ := set $env "KVSTORE_REDIS_PREFIX" . }}
+{{- end }}
 {{- if .Values.auth.tenants }}
 {{- $_ := set $env "KVSTORE_TENANTS" "/etc/kvstore/tenants/tenants.toml" }}
 {{- end }}
