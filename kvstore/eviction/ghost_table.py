@@ -1,5 +1,6 @@
 """The table in which the hit density policy keeps what it knows about each key."""
 
+import os
 from collections.abc import Callable
 
 import numpy as np
@@ -76,6 +77,22 @@ class GhostTable:
             new = new[won]
         self.assign_sequence(new)
         return self.find(keys)
+
+    def abandon(self, nodes: Numbers) -> None:
+        """Moves keys to new rows, and leaves their children linked to rows that no key finds.
+
+        That saves a search for the children. An old row is trimmed once the last of them has gone.
+        """
+        if not len(nodes):
+            return
+        keys = self._index.keys_of(nodes)
+        self._index.remove(nodes)
+        self._index.key_by_slot[nodes] = np.frombuffer(os.urandom(len(keys)), KEY)
+        self._index.publish(nodes)
+        new = self.add_missing(keys, np.zeros_like(nodes))
+        for column in (self.used_at, self.reuses, self.reuse_class, self.cost_level, self.holders):
+            column[new] = column[nodes]
+        self.holders[nodes] = 0
 
     def add_sentinel(self) -> int:
         """Returns a node without a key, which a queue uses as its head."""

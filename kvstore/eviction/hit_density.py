@@ -190,7 +190,6 @@ class HitDensityPolicy:
             self._queues.release(self._node_by_slot[blocks])
 
     def discard(self, blocks: Sequence[int]) -> None:
-        """Children stay linked to a discarded block's row, which is kept as long as they are."""
         table, nodes = self._table, self._node_by_slot[blocks]
         self._queues.remove(nodes)
         table.slot[nodes] = 0
@@ -199,6 +198,7 @@ class HitDensityPolicy:
         if self._checkpoints:
             self._checkpoints.remove_pieces(nodes.tolist())
             self._checkpoints.remove_anchors(nodes.tolist())
+        table.abandon(nodes[table.ref_count[nodes] != 0])
 
     def sort_keys(self, blocks: Numbers) -> tuple[np.ndarray, ...]:
         table, nodes = self._table, self._node_by_slot[blocks]

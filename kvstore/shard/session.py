@@ -212,7 +212,7 @@ class Session:
         self._await("commit")
         self._reservation = None
         self._channel.send(pb.Reply(committed=pb.Committed(count=commit())))
-        return "put"
+        return None if reservation.capped else "put"  # Only a put's last round is counted.
 
     def _put_on_disk(self, request: pb.Reserve, inbox: DiskInbox, offered: Headers) -> str:
         def count_stored() -> int:

@@ -84,7 +84,7 @@ def fuzz_shard_frames(draw):
     arena = v.page_buffer(ARENA_BYTES)
     policy = draw.pick(HitDensityPolicy, lambda: HitDensityPolicy(True), TailFirstLru)()
     store = TieredStore(arena, policy, clustered=True)
-    tenant = SimpleNamespace(store=store, arena=Arena(-1, arena))
+    tenant = SimpleNamespace(store=store, arena=Arena(-1, arena), quota=Quota(""), inbox=None)
     tenants = SimpleNamespace(by_ticket={b"ticket": tenant}.get)
     hello, refusals = frame(pb.Request(hello={"ticket": b"ticket"})), 0
     no_ucx = UcxAccess([], loopback=True, allowed=False)
@@ -97,7 +97,7 @@ def fuzz_shard_frames(draw):
             session = Session(channel, PayloadlessEnd(), tenants, None, no_ucx, _metrics())
             try:
                 with closing(session):
-                    session.serve()
+                    session.serve(admit=len)
             except ConnectionError:
                 refusals += 1
     store.memory.check()

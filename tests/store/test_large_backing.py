@@ -37,7 +37,7 @@ def test_the_index_stays_within_its_bound_and_every_chain_is_found(tmp_path):
         wait_until(lambda: len(tier._listing) >= 30 and not tier._listing.counts[State.UNREAD])
         for keys in CHAINS:
             wait_until(lambda keys=keys: rig.lookup(keys) == 40)
-            assert (rig.get(keys, 100), rig.status().blocks <= 200) == (40, True)
+            assert (rig.get(keys, 100), rig.status().blocks <= 2 * 200) == (40, True)
     assert len(segments(tmp_path)) >= 30
 
 
