@@ -2,6 +2,7 @@
 
 import operator
 import struct
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -31,11 +32,16 @@ class Key(bytes):
     model: str
 
 
+def next_run_start(token: int) -> int:
+    """Returns the first token from this one on at which a run starts."""
+    if token > _FIRST_RUN_STARTS[-1]:
+        return token + -token % _LATER_RUN_TOKENS
+    return _FIRST_RUN_STARTS[bisect_left(_FIRST_RUN_STARTS, token)]
+
+
 def starts_a_run(start_token: int, block_tokens: int) -> bool:
     """Returns whether the block that begins at this token is the first of a run."""
-    if start_token > _FIRST_RUN_STARTS[-1]:
-        return start_token % _LATER_RUN_TOKENS < block_tokens
-    return any(0 <= start_token - start < block_tokens for start in _FIRST_RUN_STARTS)
+    return next_run_start(start_token - block_tokens + 1) <= start_token
 
 
 def run_named_by(first_key: bytes) -> int:
@@ -98,14 +104,15 @@ class Namespace:
         key = after[-1] if after else sha256(root).digest()[:KEY_BYTES]
         keys = list(after)
         run, end_token = self._end_of(after)
+        run_start = next_run_start(end_token - self.block_tokens + 1)
         step = self.block_tokens * _TOKEN_BYTES
         for start in range(0, len(tokens) - step + 1, step):
             content = tokens[start : start + step] + media_by_block.get(len(keys), b"")
             key = Key(sha256(key + content).digest()[:KEY_BYTES])
-            if starts_a_run(end_token, self.block_tokens):
-                run = run_named_by(key)
+            if end_token >= run_start:
+                run, run_start = run_named_by(key), next_run_start(end_token + 1)
             end_token += self.block_tokens
-            key.run, key.end_token, key.model = run, end_token, self.model
+            key.__dict__ = {"run": run, "end_token": end_token, "model": self.model}
             keys.append(key)
         return keys
 

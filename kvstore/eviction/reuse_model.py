@@ -112,7 +112,8 @@ class ReuseModel:
             # Shards have different evidence but see the same ages, so a density that falls steeply
             # with age makes them evict the same prompts.
             falling = np.maximum.accumulate(density[:, ::-1], axis=1)[:, ::-1]
-            density = falling / np.sqrt(_BUCKET_EDGES[1:])
+            # Replicas' reports give the shards more evidence in common, so it need fall less.
+            density = falling / _BUCKET_EDGES[1:] ** (0.25 if self._held_hits.any() else 0.5)
 
         # A replica offers a block again when it drops it, so until then the tier's copy serves only
         # other replicas. The block's children are dropped before it and serve only its holder,

@@ -31,8 +31,8 @@ def test_a_dense_model_keeps_its_released_keys_and_bytes(start_engine, monkeypat
         monkeypatch.setattr(type(config.model_config.hf_config), "to_dict", lambda _: CONFIG)
 
     def record(client, keys, blocks, *arguments, **named):
-        [[payload]] = blocks.to_send(np.arange(len(keys)))
-        stored.update(zip(keys, map(bytes, np.reshape(payload, (len(keys), -1))), strict=True))
+        payload = np.concatenate([part for [part] in blocks.to_send(np.arange(len(keys)))])
+        stored.update(zip(keys, map(bytes, payload.reshape(len(keys), -1)), strict=True))
         return put(client, keys, blocks, *arguments, **named)
 
     put, stored, (arguments, expected) = Client.put, {}, RELEASED_PUTS[case]

@@ -22,7 +22,7 @@ _LINK_BYTES_PER_S = 100e9 / 8
 _REQUESTS_PER_S, _HIT_RATE = 10.0, 0.5
 _OTHER_LENGTHS = (1 / 4, 1 / 2, 2, 4)
 # From "How far a cluster scales" in docs/cluster.md.
-_MOST_REQUESTS_PER_S = 180
+_MOST_REQUESTS_PER_S = 1800
 
 
 @dataclass(frozen=True)
