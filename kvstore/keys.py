@@ -14,6 +14,7 @@ KEY_BYTES = 16
 _TOKEN_BYTES = 4
 _DOMAIN = b"kvstore keys v1"
 _PART_DOMAIN = b"kvstore part v1"
+_SALT_DOMAIN = b"kvstore salt v1"
 # A prompt is cut into runs, and a cluster keeps each run on one shard. The first runs are short, so
 # that prompts with the same opening do not fill one shard. The next are longer, so that a common
 # prompt needs few shards. The rest are short again, so that a long prefix spreads evenly.
@@ -30,6 +31,14 @@ class Key(bytes):
     run: int
     end_token: int
     model: str
+    salt: int
+
+
+def salt_tag(salt: str | bytes | None) -> int:
+    """Returns the 64-bit hash by which a purge finds a salt's blocks, or 0 for no salt."""
+    if salt is None:
+        return 0
+    return int.from_bytes(sha256(_SALT_DOMAIN + _pack_field(salt)).digest()[:8], "little") or 1
 
 
 def next_run_start(token: int) -> int:
@@ -105,14 +114,14 @@ class Namespace:
         keys = list(after)
         run, end_token = self._end_of(after)
         run_start = next_run_start(end_token - self.block_tokens + 1)
-        step = self.block_tokens * _TOKEN_BYTES
+        step, tag = self.block_tokens * _TOKEN_BYTES, salt_tag(salt)
         for start in range(0, len(tokens) - step + 1, step):
             content = tokens[start : start + step] + media_by_block.get(len(keys), b"")
             key = Key(sha256(key + content).digest()[:KEY_BYTES])
             if end_token >= run_start:
                 run, run_start = run_named_by(key), next_run_start(end_token + 1)
             end_token += self.block_tokens
-            key.__dict__ = {"run": run, "end_token": end_token, "model": self.model}
+            key.__dict__ = {"run": run, "end_token": end_token, "model": self.model, "salt": tag}
             keys.append(key)
         return keys
 

@@ -4,12 +4,14 @@ import time
 
 import numpy as np
 
+from kvstore.base.labels import MARKS
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
 from kvstore.store import segment as seg
 from kvstore.store import views as v
 from kvstore.store.disk.spec import DiskSpec
 from kvstore.store.disk.tier import DiskTier
+from kvstore.store.leases import PutUse
 from kvstore.store.tiered_store import TieredStore
 from kvstore.wire.packed import runs_of
 from support import MIB, payload, wait_until
@@ -73,10 +75,12 @@ class Rig:
 
     def put(self, keys, size, parent=b"", max_wait_s=10):
         sizes = np.full(len(keys), size, np.int64)
-        put = self.tiered.reserve(b"".join(keys), sizes, parent, 60, max_wait_s)
+        put = self.tiered.reserve(b"".join(keys), sizes, parent, 60, max_wait_s, use=PutUse())
         content = b"".join(payload(keys[at], sizes[at]) for at in put.reservation.positions)
         v.scatter(memoryview(bytearray(content)), v.at(self.arena, put.reservation.extents))
-        return self.tiered.commit(put, np.zeros(len(keys), np.uint64), runs_of(keys))
+        marks = np.zeros(len(keys), MARKS)
+        marks["run"] = runs_of(keys)
+        return self.tiered.commit(put, marks)
 
     def store(self, keys, size):
         assert self.put(keys, size) == len(keys)

@@ -61,7 +61,9 @@ class StoredPool:
         """Says how many leading pages are now stored whole."""
         if not (keys := self.keys(page_hashes)):
             return len(page_hashes)
-        stored = self._client.put(keys, parts, parent, model=self._model, checkpoint=checkpoint)
+        stored = self._client.put(
+            keys, parts, parent, model=self._model, checkpoint=checkpoint, required=True
+        )
         return stored // self.parts_per_page
 
     def last_key(self, page_hashes: Sequence[str] | None) -> bytes | None:

@@ -4,7 +4,7 @@ A checkpoint can weigh as much as thousands of tokens of KV, so one is saved onl
 prompt is likely to continue: at the end of the prompt, and where the prompt left a stored prefix.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvstore.engine.runs import TransferResult
 from kvstore_vllm.context import ChainPages, Context
@@ -68,6 +68,9 @@ class CheckpointSaves:
         if not self._groups.lookahead_tokens:
             places.add(request.num_prompt_tokens // block_tokens)
 
+        if (max_tokens := prefix.state.hints.max_tokens) is not None:
+            places = {min(place, max_tokens // block_tokens) for place in places}
+
         progress = self._progress.setdefault(prefix, _Progress())
         progress.due = sorted(place for place in places if place > found.blocks)
         progress.saved_blocks, progress.ended_short = found.chain_blocks, False
@@ -94,7 +97,7 @@ class CheckpointSaves:
             progress.due = [place for place in progress.due if place > found.blocks]
         # A prompt that vLLM's own cache has runs before its lookup ends. The tier may have it too.
         may_be_stored = not found and prefix.looking and progress.all_reused
-        if progress.due and not may_be_stored and (keys := prefix.keys()[:settled_blocks]):
+        if progress.due and not may_be_stored and (keys := prefix.storable_keys()[:settled_blocks]):
             self._save_chain(prefix, progress, keys[: progress.due[-1]])
             for place in [place for place in progress.due if place <= len(keys)]:
                 if self._save_checkpoint(prefix, progress, keys[:place], is_running=True):
@@ -110,7 +113,7 @@ class CheckpointSaves:
             return False
         request = prefix.state.request
         tokens = request.num_computed_tokens - request.num_in_flight_tokens
-        blocks = min(self._groups.reusable_blocks(request.num_tokens), len(prefix.keys()))
+        blocks = min(self._groups.reusable_blocks(request.num_tokens), len(prefix.storable_keys()))
         blocks = min(blocks, self._groups.settled_blocks(tokens))
         # From 0.35, vLLM keeps the state at the answer's last block as it frees the request.
         only_states = all(group.kind == "recurrent" for group in self._groups.checkpointed)
@@ -119,7 +122,7 @@ class CheckpointSaves:
             pages = self._context.chain_pages(prefix, progress.saved_blocks, blocks)
             for own in pages.values():
                 self._context.manager.block_pool.touch(own)
-            self._finished.append((prefix, progress, prefix.keys()[:blocks], pages))
+            self._finished.append((prefix, progress, prefix.storable_keys()[:blocks], pages))
         prompt_end = self._groups.reusable_blocks(request.num_prompt_tokens)
         return not progress.ended_short and prompt_end not in progress.due
 
@@ -155,7 +158,14 @@ class CheckpointSaves:
 
         pages = pages or self._context.chain_pages(prefix, first, len(keys))
         parent = keys[first - 1] if first else None
-        self._context.save_chain(keys[first:], parent, pages, on_end, after_this_step=True)
+        self._context.save_chain(
+            keys[first:],
+            parent,
+            pages,
+            on_end,
+            after_this_step=True,
+            ttl_s=prefix.state.hints.ttl_s,
+        )
         progress.saved_blocks = len(keys)
 
     def _save_checkpoint(
@@ -181,7 +191,7 @@ class CheckpointSaves:
             save = Save(job, spans, 1, checkpoint.key, chain_parts[-1])
         else:
             save = Save(job, spans, 1, parent=None)
-        context.jobs.send_save(save, after_this_step=True)
+        context.jobs.send_save(replace(save, ttl_s=prefix.state.hints.ttl_s), after_this_step=True)
         return True
 
     def _steer(self, prefix: Prefix, progress: _Progress, tokens: int, otherwise: int) -> None:

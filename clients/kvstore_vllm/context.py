@@ -54,6 +54,8 @@ class Context:
         on_end: OnEnd,
         release: Release | None = None,
         after_this_step: bool = False,
+        ttl_s: float | None = None,
+        age_s: float = 0.0,
     ) -> None:
         def count(result: TransferResult) -> None:
             self.counts.add("saved_tokens", result.blocks * self.groups.block_tokens)
@@ -64,4 +66,5 @@ class Context:
 
         spans = [Span(g, keys, [page.block_id for page in own]) for g, own in pages.items()]
         job = self.jobs.open(count, [page for own in pages.values() for page in own], release)
-        self.jobs.send_save(Save(job, spans, len(keys), parent), after_this_step)
+        save = Save(job, spans, len(keys), parent, ttl_s=ttl_s, age_s=age_s)
+        self.jobs.send_save(save, after_this_step)

@@ -1,5 +1,6 @@
 """The blocks in vLLM's own prefix cache, and their return to the tier before it overwrites them."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from itertools import compress, islice
@@ -18,6 +19,22 @@ _IDLE_POOL_SHARE, _MOST_POOL_SHARE = 1 / 8, 1 / 2
 _BLOCKS_PER_ASK = 256
 
 
+class Terms(NamedTuple):
+    """When the last request for a block arrived, and for how long that may be stored.
+
+    The block goes to the tier much later, and must then not outlive its time or a purge.
+    """
+
+    used_at: float
+    ttl_s: float | None
+
+    def age_s(self) -> float:
+        return time.monotonic() - self.used_at
+
+    def has_expired(self) -> bool:
+        return self.ttl_s is not None and self.age_s() >= self.ttl_s
+
+
 class Block(NamedTuple):
     """A block in vLLM's pages. `hashes` are the ones that vLLM gave those pages at the time."""
 
@@ -25,6 +42,7 @@ class Block(NamedTuple):
     parent: bytes | None
     pages: Sequence[KVCacheBlock]
     hashes: list[object]
+    terms: Terms
 
     @property
     def is_intact(self) -> bool:
@@ -72,13 +90,16 @@ class EngineCacheTracker:
         lost, self._lost_blocks = self._lost_blocks, 0
         return lost
 
-    def note(self, key: bytes, parent: bytes | None, pages: Sequence[KVCacheBlock]) -> None:
+    def note(
+        self, key: bytes, parent: bytes | None, pages: Sequence[KVCacheBlock], terms: Terms
+    ) -> None:
         """Starts to track a block that is computed, and whose use the tier has been told of."""
         if same := self._by_key.get(key):
             self._remove(same)
         if missed := {old.key: old for page in pages if (old := self._by_page.get(page.block_id))}:
             self._ask(list(missed.values()))
-        block = self._by_key[key] = Block(key, parent, pages, [page.block_hash for page in pages])
+        hashes = [page.block_hash for page in pages]
+        block = self._by_key[key] = Block(key, parent, pages, hashes, terms)
         self._by_page.update((page.block_id, block) for page in pages)
 
     def clear(self, pages: int, queued_pages: int) -> bool:
@@ -125,7 +146,7 @@ class EngineCacheTracker:
         while self._asks and self._asks[0][1].done():
             blocks, answer = self._asks.pop(0)
             self._asked_pages.difference_update(p.block_id for b in blocks for p in b.pages)
-            wanted = list(compress(blocks, answer.result()))
+            wanted = [b for b in compress(blocks, answer.result()) if not b.terms.has_expired()]
             intact = [block for block in wanted if block.is_intact]
             self._lost_blocks += len(wanted) - len(intact)
             for run in _runs(intact):
@@ -141,6 +162,10 @@ class EngineCacheTracker:
 def _runs(blocks: list[Block]) -> Iterator[list[Block]]:
     first = 0
     for stop in range(1, len(blocks) + 1):
-        if stop == len(blocks) or blocks[stop].parent != blocks[stop - 1].key:
+        last = blocks[stop - 1]
+        if stop == len(blocks) or (blocks[stop].parent, blocks[stop].terms) != (
+            last.key,
+            last.terms,
+        ):
             yield blocks[first:stop]
             first = stop

@@ -1,6 +1,5 @@
 """The scheduler's record of loads and saves under way, and of the pages that saves hold."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -34,7 +33,8 @@ class Jobs:
     def __init__(self, pool: BlockPool, workers: int) -> None:
         self._pool = pool
         self._workers = workers
-        self._numbers = itertools.count()
+        # The number that the next job gets.
+        self.opened = 0
         self._open: dict[int, _Job] = {}
         self._plan, self._next_plan = Plan(), Plan()
 
@@ -48,8 +48,13 @@ class Jobs:
     def open(self, on_end: OnEnd, held: list[KVCacheBlock], release: Release | None = None) -> int:
         """The `held` pages are not reused, whatever becomes of their request."""
         self._pool.touch(held)
-        self._open[number := next(self._numbers)] = _Job(on_end, held, release or self._free)
-        return number
+        self._open[self.opened] = _Job(on_end, held, release or self._free)
+        self.opened += 1
+        return self.opened - 1
+
+    def have_ended(self, count: int) -> bool:
+        """Whether the first `count` jobs have."""
+        return next(iter(self._open), count) >= count
 
     def send_load(self, load: Load) -> None:
         self._plan.loads.append(load)

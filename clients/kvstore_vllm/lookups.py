@@ -78,6 +78,12 @@ class Prefix:
     def keys(self) -> list[bytes]:
         return self.chain.keys() if self.chain else []
 
+    def storable_keys(self) -> list[bytes]:
+        """The tier must get no block past these, now or when the engine drops it."""
+        if (max_tokens := self.state.hints.max_tokens) is None:
+            return self.keys()
+        return self.keys()[: max_tokens // self.space.namespace.block_tokens]
+
 
 class Lookups:
     """A request has one lookup at a time, so the queue is bounded by the engine's own."""
@@ -108,6 +114,22 @@ class Lookups:
     def correct(self, prefix: Prefix, blocks: int) -> None:
         """A load has shown that the tier no longer has more than so many."""
         prefix.found = Found(blocks, blocks)
+
+    def pieces_to_keep(
+        self, prefix: Prefix, keys: list[bytes]
+    ) -> tuple[int, list[bytes], list[bytes]]:
+        """Returns how many blocks the tier could restore, their pieces and their checkpoint's.
+
+        For a model with checkpoints it asks the tier, so the scheduler's thread must not call it.
+        """
+        blocks, checkpoint = len(keys), []
+        if self._groups.checkpointed and (blocks := self._last_checkpoint(prefix, keys)):
+            place = self._checkpoints.at(prefix.state.request, keys, blocks)
+            for group in self._groups.checkpointed:
+                own = self._checkpoints.keys(place, group)
+                checkpoint += part_keys(own, prefix.space.parts([group]))
+        parts = prefix.space.parts(self._groups.chained)
+        return blocks, part_keys(keys[:blocks], parts) if parts else [], checkpoint
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

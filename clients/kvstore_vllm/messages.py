@@ -88,6 +88,9 @@ class Save:
     parent: bytes | None
     # For a checkpoint, on a worker that saves no chain itself: a part that another worker saves.
     parent_part: str | None = None
+    # As in `Client.put`.
+    ttl_s: float | None = None
+    age_s: float = 0.0
 
 
 @dataclass

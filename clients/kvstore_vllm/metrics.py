@@ -20,6 +20,9 @@ _TOTALS = {
     "saved_checkpoints": "Checkpoints of windows or recurrent state that kvstore stored.",
     "returned_tokens": "Of the saved tokens, those that kvstore asked for as vLLM dropped them.",
     "overwritten_tokens": "Tokens that kvstore asked for too late.",
+    "pins": "Requests that asked to be kept, and whose pin has been tried.",
+    "pinned_tokens": "Tokens of those requests that kvstore has pinned.",
+    "unpinned_tokens": "Tokens of their prompts that it lacked, or had no room to pin.",
     "time_saved_seconds": "Estimated prefill time that loads saved, less their own time.",
     "time_lost_seconds": "Estimated time by which loads were slower than prefill.",
 }
@@ -30,6 +33,10 @@ _BY_CAUSE = {
             *("busy", "error", "evicted", "handover_late", "lookup_late"),
             *("recompute_faster", "slow", "unavailable", "unshared"),
         ),
+    ),
+    "ignored_hints": (
+        "Hints about the keeping of a request's KV that had no effect.",
+        ("malformed", "over_bound", "unsupported"),
     ),
     "dropped_saves": (
         "Saves to kvstore that ended short.",

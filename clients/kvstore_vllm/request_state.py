@@ -1,11 +1,13 @@
 """What a request asks of the connector, which is fixed when it arrives."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Self
 
 from vllm.v1.request import Request
 
 from kvstore.engine.probes import Probe
+from kvstore_vllm.hints import Hints
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,12 +23,15 @@ class RequestState:
     hands_over: bool
     # Set for a request from `kvstore verify`.
     probe: Probe | None
+    hints: Hints
+    arrived_at: float = field(default_factory=time.monotonic)
 
     @classmethod
     def of(cls, request: Request, loads: bool, saves: bool, has_siblings: bool) -> Self:
         """Beside another connector in a `MultiConnector`, the hand-over flags are that one's."""
         prefilled_elsewhere = _asks(request, "do_remote_prefill")
-        probe = Probe.of(request.cache_salt)
+        probe, hints = Probe.of(request.cache_salt), Hints.of(request)
+        saves &= hints.max_tokens != 0
         loads &= not (prefilled_elsewhere and has_siblings)
         return cls(
             request=request,
@@ -36,6 +41,7 @@ class RequestState:
             handed_over=prefilled_elsewhere and not has_siblings,
             hands_over=_asks(request, "do_remote_decode") and not has_siblings,
             probe=probe,
+            hints=hints,
         )
 
     @property
@@ -46,7 +52,7 @@ class RequestState:
     @property
     def must_save(self) -> bool:
         """Whether its KV has to reach the tier now, even if this engine's own cache holds it."""
-        return self.hands_over or self.probe is not None
+        return self.hands_over or self.probe is not None or bool(self.hints.pins)
 
 
 def _asks(request: Request, flag: str) -> bool:

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from itertools import groupby, takewhile
 
 import kvstore
+from kvstore.base.limits import MAX_TTL_S
 from kvstore.engine.runs import TransferResult
 from kvstore_vllm.context import Context
-from kvstore_vllm.engine_cache import Block, EngineCacheTracker
+from kvstore_vllm.engine_cache import Block, EngineCacheTracker, Terms
 from kvstore_vllm.jobs import Release
 from kvstore_vllm.lookups import Prefix
+
+_SHORTEST_TTL_S = 0.001
 
 
 @dataclass(eq=False)
@@ -86,14 +89,16 @@ class ChainSaves:
         progress = self._progress.pop(prefix, _Progress())
         if stop := self._computed_blocks(prefix, progress):
             # The tracker may have given up another request's copy of a block.
-            tracked = list(takewhile(prefix.held.__contains__, prefix.keys()))
+            tracked = list(takewhile(prefix.held.__contains__, prefix.storable_keys()))
             progress.tracked_blocks = min(progress.tracked_blocks, len(tracked))
             self._track(prefix, progress, stop)
-            if stop > progress.told_blocks:
-                self._report(prefix, progress)
+            # Even an answer that fills no block says that the wait for the next turn has begun.
+            answer_tokens = prefix.state.request.num_output_tokens
+            if stop > progress.told_blocks or answer_tokens > 1:
+                self._report(prefix, progress, answer_tokens=answer_tokens)
             self._save(prefix, progress, stop)
         if self.tracker is not None:
-            told = prefix.keys()[: progress.told_blocks]
+            told = prefix.storable_keys()[: progress.told_blocks]
             if never_computed := [key for key in told if key not in self.tracker]:
                 self.tracker.replica.drop(never_computed)
         return not progress.ended_short
@@ -111,38 +116,54 @@ class ChainSaves:
         """The whole blocks that were computed by steps which have ended."""
         request = prefix.state.request
         tokens: int = request.num_computed_tokens - request.num_in_flight_tokens
-        if progress.admitted_tokens is None or tokens <= progress.admitted_tokens:
+        if (
+            not prefix.chain
+            or progress.admitted_tokens is None
+            or tokens <= progress.admitted_tokens
+        ):
             return 0
-        return self._context.groups.settled_blocks(tokens) if prefix.chain else 0
+        if (max_tokens := prefix.state.hints.max_tokens) is not None:
+            return min(
+                self._context.groups.settled_blocks(tokens), max_tokens // self._block_tokens
+            )
+        return self._context.groups.settled_blocks(tokens)
 
-    def _report(self, prefix: Prefix, progress: _Progress, load_tokens: int = 0) -> None:
-        if self.tracker is not None and (keys := prefix.keys()):
+    def _report(
+        self, prefix: Prefix, progress: _Progress, load_tokens: int = 0, answer_tokens: int = 0
+    ) -> None:
+        if self.tracker is not None and (keys := prefix.storable_keys()):
             loaded_blocks = math.ceil(load_tokens / self._block_tokens)
             answer = self.tracker.replica.use(
-                keys, progress.local_blocks, loaded_blocks, told_blocks=progress.told_blocks
+                keys,
+                progress.local_blocks,
+                loaded_blocks,
+                told_blocks=progress.told_blocks,
+                answer_tokens=answer_tokens,
+                session=getattr(prefix.state.request, "session_id", None),
             )
             progress.wanted, progress.told_blocks = progress.wanted or answer, len(keys)
 
     def _track(self, prefix: Prefix, progress: _Progress, stop: int) -> bool:
         """Hands computed blocks to the tracker. Whether the tier has said which it wants."""
         if self.tracker is not None and stop > progress.tracked_blocks:
-            keys, preemptions = prefix.keys()[:stop], prefix.state.request.num_preemptions
+            keys, preemptions = prefix.storable_keys()[:stop], prefix.state.request.num_preemptions
             # While the request was preempted, its blocks may have been dropped.
             if not progress.wanted or preemptions > progress.told_preemptions:
                 progress.told_preemptions = preemptions
                 self._report(prefix, progress)
             first, width = progress.tracked_blocks, self._group.block_pages
             [pages] = self._context.chain_pages(prefix, first, len(keys)).values()
+            terms = Terms(prefix.state.arrived_at, prefix.state.hints.ttl_s)
             for index in range(first, len(keys)):
                 own = pages[(index - first) * width : (index - first + 1) * width]
-                self.tracker.note(keys[index], keys[index - 1] if index else None, own)
+                self.tracker.note(keys[index], keys[index - 1] if index else None, own, terms)
             progress.tracked_blocks = stop
         return not progress.wanted or progress.wanted.done()
 
     def _save(self, prefix: Prefix, progress: _Progress, stop: int) -> None:
         if stop <= progress.saved_blocks:
             return
-        keys = prefix.keys()[:stop]
+        keys = prefix.storable_keys()[:stop]
         found = prefix.found.blocks if prefix.found else 0
         wanted = [index >= found for index in range(len(keys))]
         if progress.wanted and progress.wanted.done() and not prefix.state.must_save:
@@ -167,7 +188,11 @@ class ChainSaves:
 
         pages = self._context.chain_pages(prefix, first, stop)
         self._context.save_chain(
-            keys[first:stop], keys[first - 1] if first else None, pages, on_end
+            keys[first:stop],
+            keys[first - 1] if first else None,
+            pages,
+            on_end,
+            ttl_s=prefix.state.hints.ttl_s,
         )
 
     def _give_back(self, run: list[Block], release: Release) -> None:
@@ -176,7 +201,11 @@ class ChainSaves:
 
         pages = {self._group.index: [page for block in run for page in block.pages]}
         keys = [block.key for block in run]
-        self._context.save_chain(keys, run[0].parent, pages, on_end, release)
+        age_s, ttl_s = run[0].terms.age_s(), run[0].terms.ttl_s
+        left_s = ttl_s and max(ttl_s - age_s, _SHORTEST_TTL_S)
+        self._context.save_chain(
+            keys, run[0].parent, pages, on_end, release, ttl_s=left_s, age_s=min(age_s, MAX_TTL_S)
+        )
 
     def _in_pages(self, tokens: int) -> int:
         return math.ceil(tokens / self._group.page_tokens)

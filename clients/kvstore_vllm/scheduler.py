@@ -23,6 +23,7 @@ from kvstore_vllm.loads import LoadPlanner, LoadProgress
 from kvstore_vllm.lookups import Lookups, Prefix
 from kvstore_vllm.messages import Plan, Report
 from kvstore_vllm.metrics import Counts
+from kvstore_vllm.pins import Pins
 from kvstore_vllm.queued_writes import QueuedWrites
 from kvstore_vllm.request_state import RequestState
 from kvstore_vllm.saves import ChainSaves
@@ -45,6 +46,7 @@ class _Followed:
     load: LoadProgress | None = None
     # When it began to wait for the pages that it will overwrite to be saved.
     waits_for_room_since: float | None = None
+    is_pinned: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,13 +91,14 @@ class SchedulerSide:
         self._jobs = Jobs(manager.block_pool, self._config.parallel_config.world_size)
         self._checkpoints = Checkpoints(self._groups, manager)
         self._lookups = Lookups(self._config, self._client, self._groups, self._checkpoints)
+        self._pins = Pins(self._client, self._groups, self._lookups, self._jobs, self._counts)
         self._sharing = Sharing(self._config, self._groups, manager, self._change_key_space)
 
     @property
     def busy(self) -> bool:
         """Whether vLLM must go on with empty steps, which carry plans and reports."""
         saving = self._planners is not None and self._planners.saves.busy
-        return saving or len(self._jobs) > 0 or self._sharing.is_asking
+        return saving or len(self._jobs) + len(self._pins) > 0 or self._sharing.is_asking
 
     @property
     def holds_pages(self) -> bool:
@@ -108,6 +111,10 @@ class SchedulerSide:
         )
         self._requests[request.request_id] = self._waiting[request.request_id] = _Followed(state)
         self._queued_tokens += request.num_prompt_tokens
+        for cause in state.hints.ignored:
+            self._counts.add("ignored_hints", cause=cause)
+        for name in state.hints.released:
+            self._pins.release(name)
         self._begin_lookup(self._requests[request.request_id])
 
     def tokens_to_load(self, request: Request, local_tokens: int) -> int | None:
@@ -153,12 +160,21 @@ class SchedulerSide:
             unsure = step.has_sync_kv_loads and self._groups.checkpointed
             if self._planners and followed.load and followed.state.may_save and not unsure:
                 self._planners.saves.advance(followed.load.prefix, step_tokens)
+                # A long answer would give the tier time to evict the prompt.
+                if (
+                    followed.state.hints.pins
+                    and request.num_output_tokens
+                    and not followed.is_pinned
+                ):
+                    followed.is_pinned = True
+                    self._pins.pin(followed.load.prefix, is_final=False)
         self._time_step(step.total_num_scheduled_tokens if prefilling else 0)
         self._refresh_lookups()
         if self._planned_at - self._paced_at > _PACE_S:
             self._report_pace()
         if self._planners:
             self._planners.saves.end_step(self._queued_tokens)
+        self._pins.end_step()
 
         plan = self._jobs.take_plan()
         self._queued_writes.note_step(step)
@@ -187,6 +203,10 @@ class SchedulerSide:
                 load.prefix.lookup.cancel()
             on_its_way = self._planners.saves.finish(load.prefix) and state.may_save
             on_its_way &= bool(load.prefix.chain and self._client.transport)
+            if (max_tokens := state.hints.max_tokens) is not None:
+                on_its_way &= max_tokens >= request.num_prompt_tokens
+            if state.hints.pins:
+                self._pins.pin(load.prefix, is_final=True)
         if not self._requests:
             self._report_pace()
 
@@ -209,6 +229,7 @@ class SchedulerSide:
     def close(self) -> None:
         if self._lookups:
             self._lookups.close()
+            self._pins.close()
         if self._planners:
             self._planners.replica.close()
         self._client.close()
@@ -228,6 +249,7 @@ class SchedulerSide:
     def _new_planners(self, space: KeySpace) -> _Planners:
         assert self._lookups
         config, groups = self._config, self._groups
+        served = config.model_config.served_model_name
         context = Context(
             config, groups, self._manager, self._checkpoints, self._jobs, self._counts, space
         )
@@ -237,6 +259,7 @@ class SchedulerSide:
             space.parts(groups.chained),
             block_bytes=context.block_bytes,
             model=config.model_config.model,
+            served_names=[served] if isinstance(served, str) else served or (),
         )
         saves: ChainSaves | CheckpointSaves
         if groups.checkpointed:

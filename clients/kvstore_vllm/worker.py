@@ -144,7 +144,8 @@ class WorkerSide:
             else:
                 parent_part, parent_wait_s = save.parent_part or "", _PARENT_WAIT_S
             parent = part_keys([save.parent], [parent_part])[0] if save.parent else None
-            run = replace(self._run(span, is_load=False), parent=parent)
+            run = self._run(span, is_load=False)
+            run = replace(run, parent=parent, ttl_s=save.ttl_s, age_s=save.age_s)
             savings.append(self._saver.save(run, HOLD_PAGES_S, parent_wait_s))
         return savings
 

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kvstore.analysis.replicas import Step
 from kvstore.base.prefix_lru import Lru, leading
@@ -32,6 +32,30 @@ class Arc:
     It uses each chain's blocks from the tail to the head, so that the head is evicted last.
     """
 
+    def __init__(
+        self, capacity_blocks: int, shards: int = 1, owners: Mapping[int, int] | None = None
+    ) -> None:
+        """In a cluster, `owners` has the shard of every block."""
+        self._shards = [_ArcShard(capacity_blocks // shards) for _ in range(shards)]
+        self._owners = owners or {}
+
+    @property
+    def written_blocks(self) -> int:
+        return sum(shard.written_blocks for shard in self._shards)
+
+    def __contains__(self, block: object) -> bool:
+        return isinstance(block, int) and block in self._shards[self._owners.get(block, 0)]
+
+    def serve(self, step: Step) -> int:
+        found = leading(step.chain, self, step.local_blocks)
+        for block in reversed(step.chain):
+            self._shards[self._owners.get(block, 0)].use(block)
+        return found
+
+
+class _ArcShard:
+    """The four lists of one shard's ARC."""
+
     def __init__(self, capacity_blocks: int) -> None:
         self.written_blocks = 0
         self._capacity = capacity_blocks
@@ -43,14 +67,9 @@ class Arc:
     def __contains__(self, block: object) -> bool:
         return block in self._once or block in self._often
 
-    def serve(self, step: Step) -> int:
-        found = leading(step.chain, self, step.local_blocks)
-        if self._capacity:
-            for block in reversed(step.chain):
-                self._use(block)
-        return found
-
-    def _use(self, block: int) -> None:
+    def use(self, block: int) -> None:
+        if not self._capacity:
+            return None
         once, often, once_gone, often_gone = (
             self._once,
             self._often,

@@ -20,8 +20,13 @@ class BlockStore(Protocol):
     @property
     def written_blocks(self) -> int: ...
 
+    def wait_until(self, at_s: float) -> None:
+        """Lets the trace's time pass."""
+
     def lookup(self, blocks: Sequence[int]) -> int:
         """Returns how many leading blocks are stored, without counting a use."""
+
+    def has_all(self, blocks: Sequence[int]) -> bool: ...
 
     def get(self, blocks: Sequence[int]) -> None:
         """Reads blocks that are all stored."""
@@ -50,6 +55,7 @@ class HybridEngine:
         return self._store.written_blocks
 
     def serve(self, step: Step) -> int:
+        self._store.wait_until(step.at_s)
         # State is taken only at a block's end, so a partial last block is never stored.
         chain = step.chain[: step.tokens // self._block_tokens]
         matched_blocks = hit_blocks = self._store.lookup(chain)
@@ -72,7 +78,7 @@ class HybridEngine:
         return [end for end in sorted({matched_blocks, blocks}) if end > hit_blocks]
 
     def _has_checkpoint(self, anchor: int) -> bool:
-        return self._store.lookup(self._pieces(anchor)) == self._checkpoints.blocks
+        return self._store.has_all(self._pieces(anchor))
 
     def _pieces(self, anchor: int) -> range:
         first = self._highest_block + anchor * self._checkpoints.blocks

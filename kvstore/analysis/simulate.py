@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from multiprocessing import get_context
 from typing import NamedTuple, Protocol
 
@@ -11,10 +10,8 @@ from kvstore.analysis import SHARD_POLICIES
 from kvstore.analysis.baselines import Arc, LazyLru, Optimum
 from kvstore.analysis.hybrid import BlockStore, Checkpoints, HybridEngine
 from kvstore.analysis.replicas import Fleet, Step, play
-from kvstore.analysis.shard_model import ClusterModel, runs_of_blocks
+from kvstore.analysis.shard_model import ClusterModel, owners_of, runs_of_blocks
 from kvstore.analysis.trace import BLOCK_TOKENS, Request
-from kvstore.eviction.hit_density import HitDensityPolicy
-from kvstore.eviction.lru import TailFirstLru
 
 _DENSE = Checkpoints(blocks=0)
 
@@ -62,18 +59,16 @@ class Simulation:
         self._replicas_cache = fleet.replica_blocks > 0
 
     def run(self, policy: str, tier_blocks: int) -> Outcome:
-        """Only the shard's own policies are spread over shards, or can store checkpoints."""
+        """Only the shard's own policies can store checkpoints. They and ARC are sharded."""
         if policy in SHARD_POLICIES:
-            clustered = self._shards > 1
-            make_policy = TailFirstLru if policy == "lru" else partial(HitDensityPolicy, clustered)
             cluster = ClusterModel(
-                make_policy, tier_blocks, self._shards, self._replicas_cache, self.runs
+                policy, tier_blocks, self._shards, self._replicas_cache, self.runs
             )
             return self.run_hybrid_on(cluster) if self._checkpoints.blocks else self.run_on(cluster)
         if self._checkpoints.blocks:
             raise ValueError(f"the policy {policy} cannot be simulated with checkpoints")
         baselines: dict[str, Callable[[], Tier]] = {
-            "arc": lambda: Arc(tier_blocks),
+            "arc": lambda: Arc(tier_blocks, self._shards, owners_of(self.runs, self._shards)),
             "lazy-lru": lambda: LazyLru(tier_blocks, self._replicas_cache),
             "optimum": lambda: Optimum(tier_blocks, self.steps),
         }

@@ -26,19 +26,17 @@ class Request(NamedTuple):
     tokens: int
     # Numbered from 1 in order of appearance. A block stands for all before it too.
     chain: list[int]
+    # The `timestamp` in seconds and the `output_length`, where the trace has usable ones.
+    at_s: float | None = None
+    answer_tokens: int = 0
 
 
 def read_trace(path: Path) -> list[Request]:
-    return read_timed_trace(path)[0]
-
-
-def read_timed_trace(path: Path) -> tuple[list[Request], list[float | None]]:
-    """Also each request's `timestamp`, in seconds, where that is a number of milliseconds."""
     numbers: dict[tuple[int, int | str], int] = {}
-    trace, times_s, blocks = [], [], 0
+    trace, blocks = [], 0
     for line_number, line in numbered_lines(path):
         try:
-            tokens, ids, at_s = _parse(line)
+            tokens, ids, at_s, answer_tokens = _parse(line)
             if (blocks := blocks + len(ids) + 1) > MAX_TRACE_BLOCKS:
                 raise ValueError(f"the trace is over the limit of {MAX_TRACE_BLOCKS:,} blocks")
         except ValueError as error:
@@ -46,11 +44,10 @@ def read_timed_trace(path: Path) -> tuple[list[Request], list[float | None]]:
         # As with keys, the same id behind another prefix is another block.
         block = 0
         chain = [block := numbers.setdefault((block, each), len(numbers) + 1) for each in ids]
-        trace.append(Request(tokens, chain))
-        times_s.append(at_s)
+        trace.append(Request(tokens, chain, at_s, answer_tokens))
     if not any(request.tokens for request in trace):
         raise ValueError(f"{path} has no request with any tokens")
-    return trace, times_s
+    return trace
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -67,7 +64,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
             raise ValueError(f"{path}, line {number + 1}: the gzip is damaged: {error}") from None
 
 
-def _parse(line: str) -> tuple[int, list[int | str], float | None]:
+def _parse(line: str) -> tuple[int, list[int | str], float | None, int]:
     if len(line) > MAX_LINE_BYTES:
         raise ValueError(f"it is over the limit of {MAX_LINE_BYTES >> 20} MiB")
     try:
@@ -95,7 +92,9 @@ def _parse(line: str) -> tuple[int, list[int | str], float | None]:
         raise ValueError(f"hash_ids must be a list of integers or strings, not {ids!r:.40}")
     if len(ids) > MAX_KEYS_PER_CALL:
         raise ValueError(f"{len(ids):,} hash_ids are over the limit of {MAX_KEYS_PER_CALL:,}")
-    return int(tokens), ids, _seconds(fields.get("timestamp"))
+    at_ms, answer_tokens = _number(fields.get("timestamp")), _number(fields.get("output_length"))
+    at_s = None if at_ms is None else at_ms / 1000
+    return int(tokens), ids, at_s, int(min(max(answer_tokens or 0, 0), (1 << 32) - 1))
 
 
 def _plain_id(value: object) -> object:
@@ -105,9 +104,9 @@ def _plain_id(value: object) -> object:
     return int(value) if isinstance(value, str) and _INTEGER.fullmatch(value) else value
 
 
-def _seconds(milliseconds: object) -> float | None:
+def _number(value: object) -> float | None:
     try:
-        seconds = float(str(milliseconds)) / 1000
+        number = float(str(value))
     except ValueError:
         return None
-    return seconds if math.isfinite(seconds) else None
+    return number if math.isfinite(number) else None

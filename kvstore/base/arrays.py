@@ -11,6 +11,7 @@ from kvstore.keys import KEY_BYTES
 KEY = np.dtype((np.void, KEY_BYTES))
 Numbers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+Reals = NDArray[np.float64]
 # Shape (n, 2): an offset into the arena and a length.
 Extents = NDArray[np.int64]
 # For each block, the run that it is placed by, or 0 if it is placed by its own key.

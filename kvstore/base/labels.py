@@ -1,4 +1,4 @@
-"""A block's label says when it was stored and for which model. Purges and expiry use it."""
+"""A block's marks say when, for whom and for how long it was stored. Purges and expiry use them."""
 
 import time
 
@@ -11,6 +11,12 @@ from kvstore.base.arrays import Flags
 # A label's high bits are milliseconds since 1970, and its low bits are a hash of the model's name.
 # Two models with the same hash are purged together.
 Labels = NDArray[np.uint64]
+# Every tier keeps these for each block, and they go with it from tier to tier. A salt is the hash
+# from `salt_tag`, and the last three are 0 if the block has none. Any array with such fields will
+# do as `Marks`.
+MARKS = np.dtype([("label", "<u8"), ("salt", "<u8"), ("expires_at_ms", "<u8"), ("run", "<u4")])
+MARK_FIELDS = ["label", "salt", "expires_at_ms", "run"]
+Marks = NDArray[np.void]
 MODEL_BITS = 22
 _MODEL_MASK = (1 << MODEL_BITS) - 1
 # In a label, this means that the writer named no model, so every purge removes the block. In a
@@ -18,6 +24,7 @@ _MODEL_MASK = (1 << MODEL_BITS) - 1
 ANY_MODEL = 0
 # A clock gains or loses at most this fraction of the elapsed time to follow another.
 _MAX_DRIFT = 0.01
+_MAX_SEEN_MODELS = 4096
 # A later label is false, and a purge up to it would leave no room for the times of new labels.
 _NO_CLOCK_IS_PAST_MS = (1 << 64 - MODEL_BITS) - (1 << 33)
 
@@ -26,6 +33,10 @@ def model_tag(name: str | None) -> int:
     if not name:
         return ANY_MODEL
     return xxh3_64_intdigest(name.encode(errors="surrogatepass")) % _MODEL_MASK + 1
+
+
+def marks_of(rows: Marks) -> Marks:
+    return rows[MARK_FIELDS].astype(MARKS)
 
 
 def models_of(labels: Labels) -> Labels:
@@ -82,7 +93,12 @@ class Retention:
         self.ttl_s = ttl_s
         self.clock = clock or Clock()
         self._until_ms_by_model: dict[int, int] = {}
+        # The purged salts in ascending order, and the first label that each purge spares.
+        self._purged_salts = np.zeros((2, 1), np.uint64)
         self._last_purge_ms = 0
+        # Whether any block has had an expiry of its own, and the models that blocks have had.
+        self.has_expiring = False
+        self.seen_models: set[int] = set()
         self.purges = self.swept_purges = 0
 
     @property
@@ -90,36 +106,74 @@ class Retention:
         """Whether the tiers may still list purged blocks, which they must then hide."""
         return self.purges != self.swept_purges
 
-    def purge(self, model: int, until_ms: int) -> bool:
-        """Purges the model's blocks stored up to `until_ms`. Returns False if they already were."""
-        if until_ms <= self._until_ms_by_model.get(model, 0):
+    @property
+    def must_hide(self) -> bool:
+        """Whether the tiers may list dead blocks that must not be served until the next sweep."""
+        return self.has_expiring or self.purges != self.swept_purges
+
+    def purge(self, model: int, until_ms: int, salt: int = 0) -> bool:
+        """Purges the blocks of a salt, or else of a model, that were stored up to `until_ms`.
+
+        Returns False if they already were.
+        """
+        if salt:
+            salts, spared = purged = self._purged_salts
+            at = int(salts.searchsorted(np.uint64(salt)))
+            if at < len(salts) and salts[at] == salt:
+                if spared[at] >= _first_label_after(until_ms):
+                    return False
+                purged = np.delete(purged, at, axis=1)
+            entry = np.array([salt, _first_label_after(until_ms)], np.uint64)
+            self._purged_salts = np.insert(purged, at, entry, axis=1)
+        elif until_ms <= self._until_ms_by_model.get(model, 0):
             return False
+        else:
+            self._until_ms_by_model = self._until_ms_by_model | {model: until_ms}
         self._last_purge_ms = max(self._last_purge_ms, until_ms)
-        self._until_ms_by_model = self._until_ms_by_model | {model: until_ms}
         self.purges += 1
         return True
 
-    def label(self, model: int) -> int:
-        """Returns the label for a new block, which no purge known so far covers."""
-        time_ms = max(self.clock.now_ms(), self._last_purge_ms + 1)
+    def label(self, model: int, age_ms: int = 0) -> int:
+        """Returns the label for a new block, which no purge known so far covers.
+
+        A block that an engine last used `age_ms` ago is dated then, so later purges do cover it.
+        """
+        now_ms = self.clock.now_ms()
+        time_ms = max(now_ms - age_ms, 0) if age_ms else max(now_ms, self._last_purge_ms + 1)
         self.clock.note_label(label := time_ms << MODEL_BITS | model & _MODEL_MASK)
         return label
 
-    def is_purged(self, labels: Labels) -> Flags:
-        purged = np.zeros(len(labels), np.bool_)
+    def note(self, marks: Marks) -> None:
+        """Must be told of all blocks that enter a tier."""
+        if not len(labels := marks["label"]):
+            return
+        self.clock.note_label(int(labels.max()))
+        if np.count_nonzero(marks["expires_at_ms"]):
+            self.has_expiring = True
+        if len(self.seen_models) < _MAX_SEEN_MODELS:
+            self.seen_models.update(models_of(labels).tolist())
+
+    def is_purged(self, marks: Marks) -> Flags:
+        labels, purged = marks["label"], np.zeros(len(marks), np.bool_)
         if self._last_purge_ms and (labels < _first_label_after(self._last_purge_ms)).any():
+            salts, spared = self._purged_salts
+            at = salts.searchsorted(marks["salt"], "right") - 1
+            purged = (salts[at] == marks["salt"]) & (labels < spared[at])
             models = models_of(labels)
             for model, until_ms in self._until_ms_by_model.items():
                 covered = (models == model) | (models == ANY_MODEL) | (model == ANY_MODEL)
                 purged |= covered & (labels < _first_label_after(until_ms))
         return purged
 
-    def is_dead(self, labels: Labels) -> Flags:
-        """Returns which labels are purged or have expired."""
-        dead = self.is_purged(labels)
+    def is_dead(self, marks: Marks) -> Flags:
+        """Returns which blocks are purged or have expired."""
+        dead = self.is_purged(marks)
+        if self.has_expiring:
+            expires_at_ms = marks["expires_at_ms"]
+            dead |= (expires_at_ms != 0) & (expires_at_ms <= self.clock.now_ms())
         if self.ttl_s:
             expired_ms = max(self.clock.now_ms() - int(self.ttl_s * 1000), 0)
-            dead |= labels < _first_label_after(expired_ms)
+            dead |= marks["label"] < _first_label_after(expired_ms)
         return dead
 
 

@@ -21,6 +21,7 @@ from kvstore.cli.status import status
 from kvstore.cli.top import top
 from kvstore.cli.verify import verify
 from kvstore.cli.vllm import demo_vllm
+from kvstore.cli.warm import warm
 
 # The sections of `kvstore --help`, in order. Listing a command here registers it.
 _COMMANDS_BY_TASK: dict[str, list[click.Command]] = {
@@ -31,6 +32,7 @@ _COMMANDS_BY_TASK: dict[str, list[click.Command]] = {
         doctor,
         verify,
         drain,
+        warm,
         purge,
     ],
     "Route requests": [route, dynamo],

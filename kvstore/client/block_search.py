@@ -3,6 +3,7 @@
 import numpy as np
 
 from kvstore.base.arrays import Numbers, Runs
+from kvstore.base.prompts import Prompt
 from kvstore.client import calls
 from kvstore.client.cluster_view import LiveShards
 from kvstore.wire import shard_pb2 as pb
@@ -23,6 +24,8 @@ class BlockSearch:
         self, shards: LiveShards, keys: np.ndarray, runs: Runs, deadline: Deadline, wait_s: float
     ) -> None:
         self.holders: Numbers = np.full(len(keys), NOT_FOUND)
+        # What each owner remembers of the prompt, as `whole_prompt` takes it.
+        self.recognized: list[tuple[int, Prompt]] = []
         self._shards = shards
         self._keys = keys
         self._runs = runs
@@ -101,11 +104,12 @@ class BlockSearch:
         clients, requests = self._shards.clients, {}
         for index, positions in asked.items():
             keys = self._keys[positions].tobytes()
-            probe = pb.Probe(keys=keys) if counted else pb.Probe(other_keys=keys)
+            probe = pb.Probe(keys=keys, recognize=True) if counted else pb.Probe(other_keys=keys)
             requests[clients[index]] = pb.Request(probe=probe)
         replies, answered = calls.ask_each(requests, "probed", self._deadline, wait_s), set()
         for index, positions in asked.items():
             if (present := calls.probed(replies.get(clients[index]), len(positions))) is not None:
                 self.holders[positions[present]] = index
                 answered.add(index)
+                self.recognized += calls.recognized(replies[clients[index]], positions)
         return answered

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvstore.base.arrays import Flags, Numbers, Runs
-from kvstore.base.labels import ANY_MODEL, Labels
-from kvstore.base.limits import MAX_LEASE_S
+from kvstore.base.labels import Marks, model_tag
+from kvstore.base.limits import MAX_LEASE_S, MAX_MODEL_NAME_BYTES
+from kvstore.base.prompts import Prompt
 from kvstore.client.buffers import Buffers
 from kvstore.client.shard_client import LateError, Question, ShardClient
 from kvstore.keys import KEY_BYTES
@@ -36,13 +37,20 @@ _COMMIT = pb.Request(commit=pb.Commit())
 class PutOrigin(NamedTuple):
     """What a put tells the shard about its blocks, besides their keys and sizes.
 
-    A client gives the parent and the model. A shard that sends blocks to another gives their
-    `labels`, and may name a `destination`. `labels` and `runs` have an entry for each buffer.
+    A client gives the parent and what `Client.put` was told. A shard that sends blocks to another
+    gives their `marks`, and may name a `destination`. The arrays have an entry for each buffer.
     """
 
     parent: bytes = b""
-    model: int = ANY_MODEL
-    labels: Labels | None = None
+    model: str = ""
+    salt: int = 0
+    ttl_s: float = 0.0
+    age_s: float = 0.0
+    may_decline: bool = False
+    # In a cluster: the whole prompt, and the position in it of the first buffer.
+    prompt: Prompt | None = None
+    first_position: int = 0
+    marks: Marks | None = None
     kind: "pb.PutKind.ValueType" = pb.NEW
     checkpoint: bool = False
     runs: Runs | None = None
@@ -89,6 +97,14 @@ def probed(reply: pb.Reply | None, key_count: int) -> Flags | None:
     return present
 
 
+def recognized(reply: pb.Reply, positions: Numbers) -> list[tuple[int, Prompt]]:
+    """Returns the shard's answer for `whole_prompt`, if it gave one about blocks at `positions`."""
+    known = reply.probed.known_keys
+    if known > len(positions) or not (prompt := packed.unpack_prompt(reply.probed)):
+        return []
+    return [(int(positions[known - 1]) + 1 if known else 0, prompt)]
+
+
 def ask(
     shard: ShardClient, request: pb.Request, answer: str, deadline: Deadline
 ) -> pb.Reply | None:
@@ -103,6 +119,19 @@ def ask(
     return replies[0] if replies else None
 
 
+def pin(shard: ShardClient, request: pb.Pin, deadline: Deadline) -> int:
+    """Returns how many leading blocks the shard has pinned."""
+
+    def exchange(channel: Channel, end: ClientEnd) -> int:
+        if not shard.retains:
+            shard.errors.report("outdated", "it knows no pins, so upgrade it")
+            return 0
+        pinned = channel.ask(pb.Request(pin=request), "pinned").pinned
+        return _at_most(pinned.count, len(request.keys) // KEY_BYTES)
+
+    return shard.call(exchange, deadline)
+
+
 def read(
     shard: ShardClient,
     keys: bytes,
@@ -111,6 +140,7 @@ def read(
     deadline: Deadline,
     reported: bool = False,
     wait_s: float | None = None,
+    prompt: Prompt | None = None,
 ) -> int:
     """Fills the buffers at `positions`, and returns how many leading ones were filled.
 
@@ -137,7 +167,9 @@ def read(
         return leased.more and filled < len(sizes)
 
     def exchange(channel: Channel, end: ClientEnd) -> int:
-        lease = pb.Lease(reported=reported, **_describe(keys, sizes, deadline))
+        lease = pb.Lease(
+            reported=reported, prompt=packed.pack_prompt(prompt), **_describe(keys, sizes, deadline)
+        )
         if wait_s is None:
             leased = channel.ask(pb.Request(lease=lease), "leased").leased
         else:
@@ -167,26 +199,23 @@ def write(
     deadline: Deadline,
 ) -> int:
     """Sends the blocks that the shard lacks, and returns how many leading ones it now has."""
-    stored = 0
+    stored, declined = 0, False
 
     def offer(channel: Channel, end: ClientEnd, most: int) -> tuple[int, bool]:
         """Offers the next blocks. Returns how many were stored, and whether to offer more."""
+        nonlocal declined
         offered = positions[stored : stored + most]
         sizes = buffers.sizes[offered]
-        continues_chain = stored > 0 and not origin.checkpoint
-        reserve = pb.Reserve(
-            parent=packed.some_keys(keys, stored - 1, 1) if continues_chain else origin.parent,
-            model=origin.model,
-            kind=origin.kind,
-            checkpoint=origin.checkpoint,
-            destination=origin.destination,
-            **_describe(packed.some_keys(keys, stored, most), sizes, deadline),
-        )
-        if origin.labels is not None:
-            reserve.labels = origin.labels[offered].astype("<u8").tobytes()
-        if origin.runs is not None:
-            reserve.runs = origin.runs[offered].astype("<u4").tobytes()
+        described = _describe(packed.some_keys(keys, stored, most), sizes, deadline)
+        reserve = _reserve(origin, offered, described)
+        if stored > 0 and not origin.checkpoint:
+            reserve.parent = packed.some_keys(keys, stored - 1, 1)
+        if (reserve.ttl_ms or reserve.expiries) and not shard.retains:
+            shard.errors.report("outdated", "it would keep blocks past their expiry, so upgrade it")
+            declined = True
+            return 0, False
         reserved = channel.ask(pb.Request(reserve=reserve), "reserved").reserved
+        declined = reserved.declined
         if reserved.HasField("mismatch"):
             raise _size_error(reserved.mismatch, buffers, offered)
         count = reserved.count
@@ -204,12 +233,40 @@ def write(
         while going_on and stored < len(positions):
             count, going_on = offer(channel, end, most)
             stored, most = stored + count, max(2 * count, _KEYS_PER_ROUND)
-        if stored < len(positions) and origin.destination == pb.MEMORY:
+        if stored < len(positions) and origin.destination == pb.MEMORY and not declined:
             shard.errors.report("full", f"room for only {stored} of {len(positions)} blocks")
         return stored
 
     shard.call(exchange, deadline)
     return stored
+
+
+def _reserve(origin: PutOrigin, offered: Numbers, described: dict[str, Any]) -> pb.Reserve:
+    reserve = pb.Reserve(
+        parent=origin.parent,
+        model=model_tag(origin.model),
+        kind=origin.kind,
+        checkpoint=origin.checkpoint,
+        destination=origin.destination,
+        salt=origin.salt,
+        ttl_ms=math.ceil(origin.ttl_s * 1000),
+        age_ms=math.ceil(origin.age_s * 1000),
+        may_decline=origin.may_decline,
+        prompt=packed.pack_prompt(origin.prompt),
+        **described,
+    )
+    if origin.model.isprintable() and len(origin.model.encode()) <= MAX_MODEL_NAME_BYTES:
+        reserve.model_name = origin.model
+    if origin.prompt:
+        reserve.chain_positions = packed.pack_numbers(offered + origin.first_position)
+    if origin.runs is not None:
+        reserve.runs = origin.runs[offered].astype("<u4").tobytes()
+    if origin.marks is not None:
+        marks = origin.marks[offered]
+        reserve.labels, reserve.salts = marks["label"].tobytes(), marks["salt"].tobytes()
+        if marks["expires_at_ms"].any():
+            reserve.expiries = marks["expires_at_ms"].tobytes()
+    return reserve
 
 
 def _size_error(mismatch: pb.SizeMismatch, buffers: Buffers, positions: Numbers) -> ValueError:

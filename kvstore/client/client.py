@@ -6,10 +6,18 @@ import time
 import weakref
 from collections.abc import Sequence
 from functools import partial
+from hashlib import sha256
 from typing import Any, Self
 
 from kvstore.base.labels import model_tag
-from kvstore.base.limits import MAX_LEASE_S, MAX_SHARDS, MAX_TOKEN_BYTES
+from kvstore.base.limits import (
+    MAX_LEASE_S,
+    MAX_MODEL_NAME_BYTES,
+    MAX_PIN_S,
+    MAX_SHARDS,
+    MAX_TOKEN_BYTES,
+    MAX_TTL_S,
+)
 from kvstore.client import calls
 from kvstore.client.as_buffers import as_buffers
 from kvstore.client.buffers import Buffers, StreamedBuffers
@@ -18,13 +26,15 @@ from kvstore.client.connection_pool import TRANSPORTS
 from kvstore.client.replica import Replica
 from kvstore.client.scatter_gather import ScatterGather
 from kvstore.client.scoring import Profile, Prompt, Score, describe, score
-from kvstore.keys import Namespace
+from kvstore.keys import KEY_BYTES, Namespace, salt_tag
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
 from kvstore.wire.control import Credentials
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import pack_keys
 from kvstore.wire.tls import Tls
+
+_MAX_MODEL_NAMES = 16
 
 
 def connect(
@@ -126,6 +136,10 @@ class Client:
         model: str | None = None,
         reported: bool = False,
         checkpoint: bool = False,
+        required: bool = False,
+        ttl_s: float | None = None,
+        age_s: float = 0.0,
+        salt: str | bytes | None = None,
     ) -> int:
         """Sends the blocks that the tier lacks, and says how many leading ones are now stored.
 
@@ -135,16 +149,64 @@ class Client:
         `checkpoint` says that the blocks are pieces of the state that a model needs to continue
         after `parent`, such as recurrent state or an attention window. Put them after their chain,
         in one call or several. Eviction then treats the checkpoint and its prefix as one.
+
+        A full tier may decline a session's turn in favour of sessions that will be back sooner,
+        unless it is `required`. With `ttl_s`, the blocks that this call stores are erased after so
+        long. `age_s` says how long ago their last request was, so that a purge since then still
+        holds. `salt` is for `kvstore purge --salt`, and defaults to the one that made the keys.
         """
-        buffers = as_buffers(blocks, len(keys), writable=False)
+        if ttl_s is not None:
+            _check_seconds("ttl_s", ttl_s, MAX_TTL_S)
+        if age_s:
+            _check_seconds("age_s", age_s, MAX_TTL_S)
+        buffers, first_key = as_buffers(blocks, len(keys), writable=False), next(iter(keys), None)
         origin = calls.PutOrigin(
             parent=b"" if parent is None else pack_keys([parent]),
-            model=model_tag(model or getattr(next(iter(keys), None), "model", None)),
+            model=model or getattr(first_key, "model", ""),
+            salt=salt_tag(salt) or getattr(first_key, "salt", 0),
+            ttl_s=ttl_s or 0.0,
+            age_s=age_s,
+            may_decline=not required,
             kind=pb.REPORTED if reported else pb.NEW,
             checkpoint=checkpoint,
         )
         deadline = self._deadline(deadline_s, buffers)
         return self._scatter_gather.write(keys, buffers, origin, deadline)
+
+    def pin(
+        self,
+        keys: Sequence[bytes],
+        seconds: float,
+        *,
+        name: str | None = None,
+        deadline_s: float | None = None,
+    ) -> int:
+        """Keeps the leading stored blocks from eviction, and returns how many are kept so long.
+
+        That is fewer than are stored if the tenant's pins have reached their bound. A pin that has
+        a `name` can be ended by that name alone.
+        """
+        _check_seconds("seconds", seconds, MAX_PIN_S)
+        request = pb.Pin(name=_pin_name(keys, name), lasts_ms=math.ceil(seconds * 1000))
+        return self._scatter_gather.pin(keys, request, self._deadline(deadline_s))
+
+    def unpin(
+        self,
+        keys: Sequence[bytes] = (),
+        *,
+        name: str | None = None,
+        deadline_s: float | None = None,
+    ) -> None:
+        """Ends the pins of this chain or name. Blocks that other pins cover stay pinned."""
+        request = pb.Pin(keys=pack_keys(keys), name=_pin_name(keys, name))
+        self._scatter_gather.unpin(request, self._deadline(deadline_s))
+
+    def prefetch(self, keys: Sequence[bytes]) -> None:
+        """Starts to bring blocks from the lower tiers into memory, and returns at once."""
+        pack_keys(keys)
+        self._view.run_later(
+            partial(self._scatter_gather.prefetch, list(keys), self._deadline(None))
+        )
 
     def present(
         self, keys: Sequence[bytes], *, deadline_s: float | None = None, by_key_too: bool = True
@@ -167,11 +229,19 @@ class Client:
         *,
         block_bytes: int = 0,
         model: str | None = None,
+        served_names: Sequence[str] = (),
     ) -> Replica:
-        """Starts to tell the tier what an engine holds in a cache of its own."""
+        """Starts to tell the tier what an engine holds in a cache of its own.
+
+        `kvstore purge` then also knows the model by its `served_names`.
+        """
         profile = describe(name, space, parts)
         profile.block_bytes = block_bytes
-        profile.model_tag = model_tag(model or (space.model if space else None))
+        model = model or (space.model if space else "")
+        profile.model_tag = model_tag(model)
+        for each in list(dict.fromkeys([model, *served_names]))[:_MAX_MODEL_NAMES]:
+            if each.isprintable() and len(each.encode()) <= MAX_MODEL_NAME_BYTES:
+                profile.model_names.append(each)
         return Replica(self._view, profile)
 
     def replicas(self, *, deadline_s: float | None = None) -> list[Profile]:
@@ -201,3 +271,14 @@ class Client:
         if not math.isfinite(deadline_s):
             raise ValueError(f"deadline_s must be a finite number of seconds, not {deadline_s}")
         return Deadline(time.monotonic() + deadline_s, timeout_s)
+
+
+def _check_seconds(argument: str, seconds: float, most_s: float) -> None:
+    if not 0 < seconds <= most_s:
+        raise ValueError(f"{argument} must be over 0 and at most {most_s}, not {seconds}")
+
+
+def _pin_name(keys: Sequence[bytes], name: str | None) -> bytes:
+    if name is None and len(keys):
+        return pack_keys(keys[-1:])
+    return sha256((name or "").encode(errors="surrogatepass")).digest()[:KEY_BYTES]

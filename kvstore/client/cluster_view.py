@@ -158,6 +158,16 @@ class ClusterView:
             wait(futures)
         return [first, *(future.result() for future in futures), *last]
 
+    def run_later(self, task: Callable[[], object]) -> None:
+        """Runs a task on the client's threads, or drops it if too many such tasks are waiting."""
+        if self._closed:
+            raise ValueError("the client is closed")
+        if self._later_permits.acquire(blocking=False):
+            with suppress(RuntimeError):
+                self._threads.submit(task).add_done_callback(
+                    lambda _: self._later_permits.release()
+                )
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -220,6 +230,7 @@ class ClusterView:
         self._lock = threading.Lock()
         self._started = False
         self._cached = None
+        self._later_permits = threading.Semaphore(MAX_CALLS_AT_ONCE // 2)
         # Threads are made only when needed. The limit is high because a task that waited for a
         # thread could miss its deadline.
         self._threads = ThreadPoolExecutor(MAX_SHARDS * MAX_CALLS_AT_ONCE, "kvstore-shard")

@@ -15,8 +15,10 @@ import numpy as np
 
 from kvstore.base.arrays import KEY, Flags, Numbers
 from kvstore.base.limits import MAX_CHANGES_PER_REPORT, MAX_KEYS_PER_CALL
+from kvstore.base.prompts import Prompt, session_tag, whole_prompt
 from kvstore.client import calls
 from kvstore.client.cluster_view import ClusterView, LiveShards
+from kvstore.client.recent import Recent
 from kvstore.client.shard_client import HEARTBEAT_S, HEARTBEATS_PER_S, RETRY_S, ShardClient
 from kvstore.keys import part_keys
 from kvstore.wire import packed
@@ -73,6 +75,8 @@ class Replica:
         self._clients: list[ShardClient] = []
         self._digest = 0
         self._resync_at = 0.0
+        # In a cluster: each reported prompt by its last key, for when it is reported again.
+        self._prompts = Recent[Prompt]()
         self._thread = threading.Thread(
             target=self._report_loop, name="kvstore-report", daemon=True
         )
@@ -91,11 +95,14 @@ class Replica:
         loaded_blocks: int = 0,
         *,
         told_blocks: int = 0,
+        answer_tokens: int = 0,
+        session: str | None = None,
     ) -> Future[list[bool]]:
         """Reports that a prompt used this chain, which the engine holds from now on.
 
         The engine had the first `local_blocks`, and loads the next `loaded_blocks`. When decoding
         has made the chain longer, report it again with its earlier length as `told_blocks`.
+        `answer_tokens` and the engine's id for the `session` help to predict the next turn.
         """
         message = pb.Change(
             kind=pb.Change.USED,
@@ -103,6 +110,8 @@ class Replica:
             local_blocks=local_blocks,
             reused_blocks=local_blocks + loaded_blocks,
             told_blocks=told_blocks,
+            answer_tokens=answer_tokens,
+            session=session_tag(session),
         )
         return self._enqueue(keys, message)
 
@@ -220,6 +229,9 @@ class Replica:
             }
             for number, change in enumerate(changes):
                 keys, positions_by_shard = self._split(shards, change.blocks)
+                is_use = change.message.kind == pb.Change.USED and change.blocks
+                if is_use and not shards.is_single:
+                    self._add_prompt(change, keys, positions_by_shard)
                 for shard, at in positions_by_shard.items():
                     message = pb.Change(keys=keys[at].tobytes())
                     message.MergeFrom(change.message)
@@ -235,6 +247,39 @@ class Replica:
             for change in changes:
                 if not change.wanted.done():
                     change.resolve_unreported()
+
+    def _add_prompt(
+        self, change: _Change, keys: np.ndarray, positions_by_shard: dict[ShardClient, Numbers]
+    ) -> None:
+        """Finds out which session a prompt continues, so that all shards are told the same."""
+        message, blocks, parts = change.message, change.blocks, self._parts_per_block
+        if message.told_blocks:
+            prompt = self._prompts.pop(blocks[: message.told_blocks][-1], None)
+        else:
+            # The blocks that the engine reused are known, so the deepest is not before their last.
+            first = max(message.reused_blocks - 1, 0) * parts
+            asked = {s: at[at >= first] for s, at in positions_by_shard.items() if at[-1] >= first}
+            requests = {
+                shard: pb.Request(
+                    probe=pb.Probe(
+                        other_keys=keys[at].tobytes(), recognize=True, session=message.session
+                    )
+                )
+                for shard, at in asked.items()
+                if shard.retains
+            }
+            wait_s = self._view.usual_wait_s()
+            answers = [
+                answer
+                for shard, reply in calls.ask_each(
+                    requests, "probed", self._deadline(), wait_s
+                ).items()
+                for answer in calls.recognized(reply, asked[shard] // parts)
+            ]
+            prompt = whole_prompt(answers, len(blocks), blocks[-1])
+        if prompt and (described := packed.pack_prompt(prompt)):
+            self._prompts.note(blocks[-1], prompt)
+            message.prompt.CopyFrom(described)
 
     def _dequeue_batch(self) -> Iterator[_Change]:
         room = MAX_KEYS_PER_CALL

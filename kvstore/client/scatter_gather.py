@@ -7,13 +7,16 @@ from functools import partial
 import numpy as np
 
 from kvstore.base.arrays import KEY, Flags, Numbers, Runs
+from kvstore.base.prompts import Prompt, whole_prompt
 from kvstore.base.rendezvous import run_starts
 from kvstore.client import calls
 from kvstore.client.block_search import NOT_FOUND, BlockSearch
 from kvstore.client.buffers import Buffers, HostBuffers, StreamedBuffers
 from kvstore.client.calls import PutOrigin
 from kvstore.client.cluster_view import ClusterView, LiveShards
+from kvstore.client.recent import Recent
 from kvstore.client.shard_client import ShardClient
+from kvstore.keys import KEY_BYTES
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import leading, pack_keys
@@ -22,7 +25,6 @@ from kvstore.wire.packed import leading, pack_keys
 _Stream = tuple[ShardClient, Numbers]
 
 _GET_ROUNDS = 3
-_REMEMBERED_CHAINS = 1024
 _TWO_STREAMS_FROM_BYTES = 32 << 20
 # Engines all seed the global generator alike, and would then all pick the same shard.
 _random = random.SystemRandom()
@@ -41,7 +43,11 @@ class ScatterGather:
         # A shard evicts a chain from its tail, but can link a block only to a parent that it has
         # itself. So for the last key of each recent call we remember the chain's latest block on
         # each shard, and a put that continues the chain names that block as the parent.
-        self._ancestors: dict[bytes, dict[ShardClient, bytes]] = {}
+        self._ancestors = Recent[dict[ShardClient, bytes]]()
+        # What a lookup learnt of its prompt, for the get that ends in a key, and for the put that
+        # ends in or follows a key. The second also has the number of blocks up to that key.
+        self._prompts_to_read = Recent[Prompt]()
+        self._prompts_to_write = Recent[tuple[Prompt, int]]()
 
     def look_up(self, keys: Sequence[bytes], deadline: Deadline) -> int:
         """Returns how many leading blocks are stored."""
@@ -54,10 +60,45 @@ class ScatterGather:
         count = leading((holders := search.find_leading(counted=True)) != NOT_FOUND)
         if count and (last := listed[count - 1].tobytes()) not in self._ancestors:
             nearest = dict(zip(holders[:count].tolist(), range(count), strict=True))
-            self._remember(
+            self._ancestors.note(
                 last, {shards.clients[i]: listed[at].tobytes() for i, at in nearest.items()}
             )
+        if prompt := whole_prompt(search.recognized, len(keys), packed_keys[-KEY_BYTES:]):
+            self._prompts_to_write.note(keys[-1], (prompt, prompt.blocks))
+            if count:
+                self._prompts_to_read.note(keys[count - 1], prompt)
+            if 0 < count < len(keys):
+                blocks = prompt.blocks - len(keys) + count
+                self._prompts_to_write.note(keys[count - 1], (prompt, blocks))
         return count
+
+    def pin(self, keys: Sequence[bytes], request: pb.Pin, deadline: Deadline) -> int:
+        """Pins the leading stored blocks wherever they are, and returns how many."""
+        listed, shards = np.frombuffer(pack_keys(keys), KEY), self._view.live_shards(deadline)
+        holders = np.zeros(len(listed), np.int64)
+        if not shards.is_single:
+            holders = self._search(shards, listed, shards.runs_of(keys), deadline).find_leading(
+                False
+            )
+        count, tasks = leading(holders != NOT_FOUND), []
+        for shard, at in (streams := _by_shard(shards, np.arange(count), holders[:count])):
+            own = pb.Pin(keys=listed[at].tobytes(), name=request.name, lasts_ms=request.lasts_ms)
+            tasks.append(partial(calls.pin, shard, own, deadline))
+        answers = zip(streams, self._view.run_parallel(tasks), strict=True)
+        return min([count, *(int(at[pinned]) for (_, at), pinned in answers if pinned < len(at))])
+
+    def unpin(self, request: pb.Pin, deadline: Deadline) -> None:
+        """Tells every shard, because a pin stays where its block was when it was made."""
+        clients = self._view.live_shards(deadline).clients
+        self._view.run_parallel(partial(calls.pin, each, request, deadline) for each in clients)
+
+    def prefetch(self, keys: Sequence[bytes], deadline: Deadline) -> None:
+        listed, shards = np.frombuffer(pack_keys(keys), KEY), self._view.live_shards(deadline)
+        requests = {
+            shard: pb.Request(probe=pb.Probe(keys=listed[at].tobytes(), prefetch=True))
+            for shard, at in shards.split_by_owner(listed, shards.runs_of(keys)).items()
+        }
+        calls.ask_each(requests, "probed", deadline, deadline.silence_s)
 
     def present(self, keys: Sequence[bytes], deadline: Deadline, by_key_too: bool = True) -> Flags:
         """Returns whether each block is stored, without counting or fetching anything."""
@@ -128,7 +169,10 @@ class ScatterGather:
             runs, wait_s = shards.runs_of(keys), self._view.usual_wait_s()
             sources = _preferred_shards(shards, listed, runs)
             streams = _by_shard(shards, np.arange(len(listed)), sources)
-        read = partial(calls.read, buffers=buffers, deadline=deadline, reported=reported)
+        prompt = self._prompts_to_read.pop(listed[-1:].tobytes(), None)
+        read = partial(
+            calls.read, buffers=buffers, deadline=deadline, reported=reported, prompt=prompt
+        )
         for rounds_left in reversed(range(1 if shards.is_single else _GET_ROUNDS)):
             counts = self._view.run_parallel(
                 partial(read, shard, listed[at].tobytes(), positions=at, wait_s=wait_s)
@@ -158,6 +202,8 @@ class ScatterGather:
         listed, shards = np.frombuffer(pack_keys(keys), KEY), self._view.live_shards(deadline)
         stored, runs = np.zeros(len(listed), np.bool_), shards.runs_of(keys)
         origin = origin._replace(runs=runs)
+        if self._prompts_to_write and origin.kind == pb.NEW and not origin.checkpoint:
+            origin = self._with_prompt(origin, listed)
         parents = self._ancestors.get(origin.parent, {})
 
         def send(positions_by_shard: dict[ShardClient, Numbers]) -> list[int]:
@@ -191,18 +237,22 @@ class ScatterGather:
             again = failed.nonzero()[0]
             new_owners = self._view.live_shards(deadline).split_by_owner(listed[again], runs[again])
             send({shard: again[at] for shard, at in new_owners.items()})
-        self._remember(listed[-1].tobytes(), ancestors)
+        self._ancestors.note(listed[-1].tobytes(), ancestors)
         return leading(stored)
+
+    def _with_prompt(self, origin: PutOrigin, keys: np.ndarray) -> PutOrigin:
+        last = keys[-1:].tobytes()
+        if noted := self._prompts_to_write.pop(last, None):
+            return origin._replace(prompt=noted[0], first_position=max(noted[1] - len(keys), 0))
+        if noted := self._prompts_to_write.pop(origin.parent, None):
+            self._prompts_to_write.note(last, (noted[0], noted[1] + len(keys)))
+            return origin._replace(prompt=noted[0], first_position=max(noted[1], 0))
+        return origin
 
     def _search(
         self, shards: LiveShards, keys: np.ndarray, runs: Runs, deadline: Deadline
     ) -> BlockSearch:
         return BlockSearch(shards, keys, runs, deadline, self._view.usual_wait_s())
-
-    def _remember(self, key: bytes, ancestors: dict[ShardClient, bytes]) -> None:
-        if len(self._ancestors) >= _REMEMBERED_CHAINS:
-            self._ancestors = dict(list(self._ancestors.items())[_REMEMBERED_CHAINS // 2 :])
-        self._ancestors[key] = ancestors
 
 
 def _streams_from_one(shard: ShardClient, buffers: Buffers) -> list[_Stream]:

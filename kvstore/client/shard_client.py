@@ -81,6 +81,8 @@ class ShardClient:
         self.errors = ErrorReporter(address)
         self.max_late_s = timeout_s * _PASS_OVER_FRACTION
         self.round_trip_s = 0.0
+        # Whether the shard knows pins, salts and expiry.
+        self.retains = False
         # By the first key of each hot run of this shard: how many shards have how many blocks.
         self.hot_runs: dict[bytes, tuple[int, int]] = {}
         self._wanted_transport = transport
@@ -266,6 +268,7 @@ class ShardClient:
         host, offer = sign_in(self.address, self._credentials, deadline)
         if self._watcher and (self._seed or offer.topology.clustered):
             self._watcher.update_topology(offer.topology, self._seed)
+        self.retains = offer.retains
         if self._seed and offer.topology.members:
             self._drop_pool()
         elif not offer.ticket:

@@ -39,7 +39,7 @@ class Run:
     """Consecutive blocks of one format. `keys` has one key for each piece of each block.
 
     `rearrange` scatters into the engine's memory in a load, and gathers from it in a save.
-    `parent` and `checkpoint` matter to a save only, and mean what they do in `Client.put`.
+    `parent`, `checkpoint`, `ttl_s` and `age_s` matter to a save only, as in `Client.put`.
     `scatter_extents` is optional, and spares a load on a CPU the copy into a window.
     """
 
@@ -49,6 +49,8 @@ class Run:
     parent: bytes | None = None
     checkpoint: bool = False
     scatter_extents: ScatterExtents | None = None
+    ttl_s: float | None = None
+    age_s: float = 0.0
 
     @property
     def blocks(self) -> int:

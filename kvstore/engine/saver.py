@@ -181,6 +181,9 @@ class Saver:
                 model=self._model,
                 reported=self._reported and not run.checkpoint,
                 checkpoint=run.checkpoint,
+                required=True,
+                ttl_s=run.ttl_s,
+                age_s=run.age_s,
             )
             saving.stored_blocks += stored // run.format.parts
             if stored < len(keys):

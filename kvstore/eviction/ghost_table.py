@@ -1,7 +1,7 @@
 """The table in which the hit density policy keeps what it knows about each key."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,31 +13,48 @@ _SAMPLE_NODES = 4096
 _FORGOTTEN_SHARE = 0.25
 # Lookups wait for a sweep, so one looks at no more rows than this.
 _MAX_SWEPT_ROWS = 1 << 16
+_LINK_COLUMNS = {"sequence", "protected_parent", "ref_count", "is_leaf"}
 
 
 class GhostTable:
     """One row for each block that is stored, that a replica holds, or that was seen recently.
 
     The last of these are ghosts. They let the policy see the reuse of a block that it has evicted.
-    A row's number is called a node. Nodes start at 1, and 0 means none. The policy and its queues
+    A row's number is called a node. Nodes start at 1, and 0 means none. The policy and its parts
     read and write the columns directly, under the lock of the policy's caller.
     """
 
     def __init__(self) -> None:
         # The block's slot in the tier, or 0 if it is not stored.
         self.slot = np.zeros(1, np.int32)
-        self.used_at = np.zeros(1, np.int64)
-        self.reuses = np.zeros(1, np.uint8)
-        self.reuse_class = np.zeros(1, np.int16)
-        self.cost_level = np.zeros(1, np.int8)
-        # Whether the last use was a put, a read or a replica's report.
+        self.used_at = np.zeros(1, np.float64)
+        # Whether the last use was a put, a read or a replica's report. It is 0 before any use.
         self.last_event = np.zeros(1, np.uint8)
+        self.traits = np.zeros(1, np.int64)
+        # The block's share of its last prompt, because evidence is counted in prompts.
+        self.weight = np.zeros(1, np.float32)
+        self.cost_level = np.zeros(1, np.int8)
+        # The block's place in its chain, from 1, and how many prompts matched no further than it.
+        self.depth = np.zeros(1, np.int32)
+        self.forks = np.zeros(1, np.uint8)
+        # As in `Prompt`. A new block starts with the values of its session.
+        self.turns = np.zeros(1, np.uint8)
+        self.log_gap = np.zeros(1, np.float32)
+        # The other fields of the `Prompt` that last used the block.
+        self.prompt_blocks = np.zeros(1, np.int32)
+        self.matched_blocks = np.zeros(1, np.int32)
+        self.origin = np.zeros(1, np.uint8)
+        self.origin_forks = np.zeros(1, np.uint8)
+        self.prompt_turns = np.zeros(1, np.uint8)
+        self.session = np.zeros(1, np.uint32)
         # Whether the block is a piece of a checkpoint, and whether a chain has continued after it.
         self.is_piece = np.zeros(1, np.bool_)
         self.is_continued = np.zeros(1, np.bool_)
+        # Whether the block's session has been fetched ahead since its last use.
+        self.is_fetched = np.zeros(1, np.bool_)
         # How many replicas have the block in their own cache.
         self.holders = np.zeros(1, np.int32)
-        # The block's state towards replicas and lower tiers, which helps to choose its queue.
+        # Whether the block goes first or last, whatever its value. `candidates` has the states.
         self.state = np.zeros(1, np.uint8)
         # A parent's sequence number is below its child's. That rules out cycles, and shows when a
         # parent's node has been given to another key.
@@ -47,16 +64,16 @@ class GhostTable:
         self.protected_parent = np.zeros(1, np.int64)
         # The number of pins and protecting children. Only a block with none can be evicted.
         self.ref_count = np.zeros(1, np.int32)
-        # The block's neighbours in its eviction queue. `newer` is 0 while it is in no queue.
-        self.older = np.zeros(1, np.int32)
-        self.newer = np.zeros(1, np.int32)
+        # Whether the block was stored and had no reference when that was last looked at.
+        self.is_leaf = np.zeros(1, np.bool_)
         self._columns = list(vars(self))
 
-        # The policy's clock counts the blocks that prompts have used.
-        self.now = 0
+        # The time of the latest event, in seconds. No two events have the same.
+        self.now = 0.0
         self.stored_blocks = 0
         self._index = KeyIndex()
         self.find: Callable[[bytes], Numbers] = self._index.find
+        self.keys_of: Callable[[Numbers], bytes] = self._index.keys_of
         self._last_sequence = 0
         self._end_node = 1
         self._samples_taken = 0
@@ -90,13 +107,18 @@ class GhostTable:
         self._index.key_by_slot[nodes] = np.frombuffer(os.urandom(len(keys)), KEY)
         self._index.publish(nodes)
         new = self.add_missing(keys, np.zeros_like(nodes))
-        for column in (self.used_at, self.reuses, self.reuse_class, self.cost_level, self.holders):
+        for name in set(self._columns) - _LINK_COLUMNS:
+            column = getattr(self, name)
             column[new] = column[nodes]
-        self.holders[nodes] = 0
+        self.holders[nodes] = self.last_event[nodes] = 0
 
-    def add_sentinel(self) -> int:
-        """Returns a node without a key, which a queue uses as its head."""
-        return int(self._claim(np.zeros(1, KEY))[0])
+    def ancestors(self, node: int) -> Iterator[int]:
+        """Yields a block, its parent and so on, for as far as their rows are still theirs."""
+        parent, sequence = self.parent.data, self.sequence.data
+        child_sequence = sequence[node] + 1
+        while 0 < sequence[node] < child_sequence:
+            yield node
+            node, child_sequence = parent[node], sequence[node]
 
     def assign_sequence(self, nodes: Numbers) -> None:
         first = self._last_sequence + 1

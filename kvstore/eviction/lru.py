@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvstore.base.arrays import Flags, Numbers, widened
-from kvstore.eviction.policy import Arrival, Use
+from kvstore.base.arrays import Flags, Numbers, Reals, widened
+from kvstore.base.prompts import Prompt
+from kvstore.eviction.policy import Arrival, Offer, Use
 from kvstore.keys import KEY_BYTES
 
 _PARKED = -1
@@ -28,6 +29,12 @@ class TailFirstLru:
         self._touched_at: Numbers = np.zeros(1, np.int64)
         self._touches = 0
         self._widen(0)
+
+    def recognize(self, keys: bytes, session: int = 0) -> tuple[int, Prompt | None]:
+        return 0, None
+
+    def put(self, offer: Offer) -> None:
+        pass
 
     def admit(self, blocks: Sequence[int], parents: Sequence[int], arrival: Arrival) -> None:
         if (highest := max(blocks, default=0)) >= len(self._touched_at):
@@ -58,7 +65,10 @@ class TailFirstLru:
             newer[block] = 0
         self._touches += len(chain)
 
-    read = touch
+    def read(
+        self, chain: Sequence[int], prompt: Prompt | None = None, cold: Flags | None = None
+    ) -> None:
+        self.touch(chain if cold is None else np.array(chain, np.int64)[~cold].tolist())
 
     def use(self, use: Use, blocks: Numbers) -> Flags:
         self.touch(blocks[blocks != 0].tolist())
@@ -93,8 +103,17 @@ class TailFirstLru:
                 newer[older[block]], older[after] = after, older[block]
                 newer[block] = _PARKED
 
+    def demand(self, keys: bytes) -> Reals:
+        return np.full(len(keys) // KEY_BYTES, np.nan)
+
+    def returning(self) -> list[bytes]:
+        return []
+
     def sort_keys(self, blocks: Numbers) -> tuple[np.ndarray, ...]:
         return (-self._touched_at[blocks],)
+
+    def lesser_than(self, offer: Offer) -> None:
+        return None
 
     def victims(self) -> Iterator[int]:
         older, newer, ref_count = self._older, self._newer, self._ref_count

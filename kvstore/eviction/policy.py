@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from kvstore.base.arrays import Flags, Numbers
+from kvstore.base.arrays import Flags, Numbers, Reals
+from kvstore.base.prompts import Prompt
+from kvstore.keys import KEY_BYTES
 
 
 class Cause(Enum):
@@ -20,6 +22,26 @@ class Cause(Enum):
     MOVED = auto()
 
 
+class Offer(NamedTuple):
+    """A put that no replica reports, which the tier passes to `Policy.put`."""
+
+    keys: bytes
+    # The key before the first, or empty.
+    parent: bytes
+    # For each key, whether no tier had it, so that the engine must have computed it.
+    computed: Flags
+    # In a cluster: the whole prompt, and the index of each key's block in it.
+    prompt: Prompt | None = None
+    positions: Numbers | None = None
+
+    def head(self, count: int) -> "Offer":
+        return self._replace(
+            keys=self.keys[: count * KEY_BYTES],
+            computed=self.computed[:count],
+            positions=None if self.positions is None else self.positions[:count],
+        )
+
+
 class Arrival(NamedTuple):
     """What a tier tells its policy about the blocks of one `admit` call."""
 
@@ -29,8 +51,6 @@ class Arrival(NamedTuple):
     unwritten: bool = False
     # The seconds that it takes to recompute one byte of them, or 0 if that is unknown.
     cost_per_byte: float = 0.0
-    # The fraction of the tier's capacity that they take together.
-    capacity_share: float = 0.0
     # The blocks are pieces of a checkpoint, and have its anchor as their parent.
     checkpoint: bool = False
 
@@ -55,6 +75,10 @@ class Use(NamedTuple):
     # A request is reported again when its answer has added blocks. This is the number of leading
     # blocks that its earlier reports covered.
     told_blocks: int = 0
+    answer_tokens: int = 0
+    # A hash of the engine's id for the session, or 0.
+    session: int = 0
+    prompt: Prompt | None = None
 
 
 def has_room(free: int, capacity: int) -> bool:
@@ -74,6 +98,15 @@ class Policy(Protocol):
     the anchor. A reader needs all of the pieces and the whole chain up to the anchor.
     """
 
+    def recognize(self, keys: bytes, session: int = 0) -> tuple[int, Prompt | None]:
+        """Returns how many keys lead up to the deepest known one, and what that says of a prompt.
+
+        The prompt has no length yet. This changes nothing.
+        """
+
+    def put(self, offer: Offer) -> None:
+        """Takes in a put before its blocks are admitted, including those that were declined."""
+
     def admit(self, blocks: Sequence[int], parents: Sequence[int], arrival: Arrival) -> None:
         """Adds new blocks, parents first. The caller must then touch them or pin them.
 
@@ -84,13 +117,18 @@ class Policy(Protocol):
         """Lets the parents of these blocks be evicted before them, as a lower tier has both."""
 
     def touch(self, chain: Sequence[int]) -> None:
-        """Refreshes blocks, given head first, without counting a reuse.
+        """Marks blocks, given head first, as wanted, without counting a reuse.
 
         The tier calls it for every block of a put, and for a read that a replica also reports.
         """
 
-    def read(self, chain: Sequence[int]) -> None:
-        """Counts a reuse of blocks, given head first, by a prompt that no replica reports."""
+    def read(
+        self, chain: Sequence[int], prompt: Prompt | None = None, cold: Flags | None = None
+    ) -> None:
+        """Counts a reuse of blocks, given head first, by a prompt that no replica reports.
+
+        The `cold` ones may be part of a scan of a lower tier, and are still evicted first.
+        """
 
     def use(self, use: Use, blocks: Numbers) -> Flags:
         """Takes in a replica's report, and returns which of its keys are worth a put.
@@ -113,8 +151,20 @@ class Policy(Protocol):
     def discard(self, blocks: Sequence[int]) -> None:
         """Forgets unpinned blocks out of turn, but not their children."""
 
+    def demand(self, keys: bytes) -> Reals:
+        """Returns how often each block should be read from a lower tier, or NaN if unknown."""
+
+    def returning(self) -> list[bytes]:
+        """Returns the evicted chains of sessions that are about to come back, each only once."""
+
     def sort_keys(self, blocks: Numbers) -> tuple[np.ndarray, ...]:
         """Returns columns by which `np.lexsort` puts the most valuable of these blocks first."""
 
     def victims(self) -> Iterator[int]:
         """Evicts and yields blocks, the least valuable first, until the caller stops asking."""
+
+    def lesser_than(self, offer: Offer) -> Iterator[int] | None:
+        """As `victims`, but it ends before blocks that are worth more than those of this put.
+
+        Returns None if the put should be stored whatever that takes.
+        """

@@ -1,140 +1,154 @@
-"""Learns how soon each class of block is used again, and from that its hit density.
+"""Learns how soon a block is used again, and from that its hit density.
 
-Hit density is the number of hits that a block is expected to give for each unit of time that it is
-kept. Time is counted in blocks that prompts used. The model is a life table: for each class and
-age, it divides the reuses seen by the time that blocks spent there, which is called the exposure.
-Evicted blocks are followed too, so what is learnt does not depend on what was kept.
+Hit density is the number of hits that a block is expected to give for each second that it is kept.
+The model is a life table with proportional hazards. A block's rate of reuse is the product of a
+curve, which goes by its age and its usual gap between uses, and of a factor for each of its other
+traits. Evicted blocks are followed too, so what is learnt does not depend on what was kept.
 """
 
 from bisect import bisect
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kvstore.base.arrays import Flags, Numbers
+from kvstore.base.arrays import Flags, Numbers, Reals
+from kvstore.eviction.evidence import AGE_BUCKETS, AGE_EDGES_S, AGE_WIDTHS_S, CELLS, Evidence
+from kvstore.eviction.fitting import FACTOR_LEVELS, fit_curves, fit_factors, remote_odds
+from kvstore.eviction.traits import CODES, CURVE, TURNS, codes_of
 
-Reals = NDArray[np.float64]
-
-# Ages fall into buckets, two for each doubling.
-AGE_BUCKETS = 44
-_AGE_UNIT_BLOCKS = 256
-_BUCKET_EDGES = _AGE_UNIT_BLOCKS * (2 ** (np.arange(AGE_BUCKETS + 1) / 2) - 1)
-_BUCKET_WIDTHS = np.diff(_BUCKET_EDGES)
-_INNER_EDGES = np.ceil(_BUCKET_EDGES[1:-1]).astype(np.int64)
-_LOOKAHEAD_BUCKETS = 12
-# Before there is evidence, the rate of reuse falls with age alone, which gives LRU.
-_PRIOR_RATES = 0.1 / _BUCKET_EDGES[1:]
-# A prompt's blocks come back together, so evidence is weighed in prompts. It takes this many
-# prompts to show that a class differs from the others at one age.
-_PRIOR_PROMPTS_PER_BUCKET = 16
-# Each update keeps this share of the counts from which the trend is taken.
-_TREND_DECAY = 0.9
-
-age_bucket = partial(bisect, _INNER_EDGES.tolist())
+_INNER_EDGES_S = AGE_EDGES_S[1:-1]
+_LISTED_EDGES_S, _LISTED_LEVELS = _INNER_EDGES_S.tolist(), FACTOR_LEVELS[1:-1].tolist()
+_LEVEL_WIDTHS = np.diff(FACTOR_LEVELS)
+# The model is fitted again when its evidence has grown by this share.
+_REFIT_SHARE = 1 / 32
+_MAX_REUSE_CHANCE = 0.9
 
 
-def age_buckets(ages: Numbers) -> Numbers:
-    return _INNER_EDGES.searchsorted(ages, "right")
+class Stays(NamedTuple):
+    """Blocks that waited for their next use, each from one age to another."""
+
+    traits: Numbers
+    weights: np.ndarray
+    from_ages_s: Reals
+    to_ages_s: Reals
 
 
 class ReuseModel:
-    """Estimates hit densities from the reuses that `HitDensityPolicy` records.
+    """Estimates hit densities from the stays and reuses that `UseRecorder` gives it.
 
-    The result is `density`. Its three axes are whether a replica holds the block, the block's
-    class, and its age bucket.
+    It has no lock of its own. Only the shards of a simulated cluster share one.
     """
 
-    def __init__(self, classes: int, clustered: bool) -> None:
-        self._clustered = clustered
-        self._hits = np.zeros((classes, AGE_BUCKETS))
-        self._exposure = np.zeros((classes, AGE_BUCKETS))
-        # These count the reuses of blocks that some replica held: all of them, and those that came
-        # from a replica that did not hold the block.
-        self._held_hits = np.zeros(classes)
-        self._remote_hits = np.zeros(classes)
-        self._prompts = 0.0
-        # The trend is the ratio of recent reuses to the number that the model expected.
-        self._trend = 1.0
-        self._recent_hits = 0.0
-        self._recent_expected = 0.0
-        self._recorded: list[tuple[np.ndarray, Numbers, Flags, Flags]] = []
-        self._estimate()
+    def __init__(self) -> None:
+        # What has been learnt since `take_news`.
+        self._news = Evidence()
+        self.adopt(Evidence())
 
-    def record(self, classes: np.ndarray, ages: Numbers, held: Flags, local: Flags) -> None:
-        """Records one prompt's reuses. `local` marks the blocks that its own replica held."""
-        self._recorded.append((classes, ages, held, local))
+    def take_news(self) -> Evidence:
+        news, self._news = self._news, Evidence()
+        return news
 
-    def update(self, classes: np.ndarray, ages: Numbers, weight: float, decay: float) -> None:
-        """Takes in the recorded reuses and a sample of all blocks, and computes `density` again.
+    def adopt(self, evidence: Evidence) -> None:
+        """Goes on from the evidence of an earlier run or of a whole cluster, and keeps its news."""
+        self.evidence = evidence
+        evidence.add(self._news)
+        self._fit()
 
-        Each sampled block adds `weight` to the exposure. Older evidence is multiplied by `decay`.
+    def densities(self, traits: Numbers, ages_s: Reals, held: Flags) -> Reals:
+        codes = codes_of(traits)
+        cells, into_s = _cells(codes, ages_s)
+        factors = self._factors_of(codes)
+        levels = FACTOR_LEVELS[1:-1].searchsorted(factors, "right")
+        cells += levels * CELLS
+        low = self._density.take(cells) + self._slope.take(cells) * into_s
+        cells += CELLS
+        high = self._density.take(cells) + self._slope.take(cells) * into_s
+        share = (factors - FACTOR_LEVELS.take(levels)) / _LEVEL_WIDTHS.take(levels)
+        densities: Reals = low + (high - low) * share
+        densities[held] *= self._remote_odds.take(codes[held, TURNS])
+        return densities
+
+    def density(self, traits: int, age_s: float, held: bool) -> float:
+        """Does what `densities` does, ten times as fast for a single block."""
+        codes, factor = traits.to_bytes(8, "little"), 1.0
+        for code in codes[:CURVE]:
+            factor *= self._factors.item(code)
+        bucket, level = bisect(_LISTED_EDGES_S, age_s), bisect(_LISTED_LEVELS, factor)
+        cell = level * CELLS + codes[CURVE] * AGE_BUCKETS + bucket
+        into_s = age_s - AGE_EDGES_S.item(bucket)
+        low = self._density.item(cell) + self._slope.item(cell) * into_s
+        high = self._density.item(cell + CELLS) + self._slope.item(cell + CELLS) * into_s
+        share = (factor - FACTOR_LEVELS.item(level)) / _LEVEL_WIDTHS.item(level)
+        density: float = low + (high - low) * share
+        return density * self._remote_odds.item(codes[TURNS]) if held else density
+
+    def late_reuses(self, traits: Numbers, late_s: float) -> Reals:
+        """Returns how many reuses of each block should come after a gap of more than `late_s`."""
+        codes = codes_of(traits)
+        early, ever = (
+            -np.expm1(-self._hazard_up_to(*_cells(codes, ages_s)) * self._factors_of(codes))
+            for ages_s in np.full((len(traits), 2), (late_s, late_s + self._horizon_s)).T
+        )
+        # Every reuse gives the block the same chance of another.
+        reuses: Reals = (ever - early) / (1 - np.minimum(ever, _MAX_REUSE_CHANCE))
+        return reuses
+
+    def learn(self, stays: Stays, held: Flags, local: Flags, prompts: float) -> None:
+        """Takes in stays, of which the first `len(held)` ended in a reuse.
+
+        For those, `held` says that a replica held the block, and `local` that it was the user.
         """
-        exposure = weight * self._histogram(classes, ages)
-        for evidence in (self._hits, self._exposure, self._held_hits, self._remote_hits):
-            evidence *= decay
-        self._prompts = self._prompts * decay + len(self._recorded)
-        self._recent_hits *= _TREND_DECAY
-        if self._recorded:
-            classes, ages, held, local = map(np.concatenate, zip(*self._recorded, strict=True))
-            self._recorded = []
-            self._recent_hits += len(classes)
-            self._hits += self._histogram(classes, ages)
-            self._held_hits += np.bincount(classes[held], minlength=len(self._hits))
-            self._remote_hits += np.bincount(classes[held & ~local], minlength=len(self._hits))
-        # Exposure counts for more while all reuse is high. Otherwise a class would look good only
-        # because its blocks arrived at a good time.
-        expected = (exposure * self._rates).sum()
-        self._recent_expected = self._recent_expected * _TREND_DECAY + expected
-        prior = self._hits_per_prompt()
-        self._trend = (self._recent_hits + prior) / (self._recent_expected + prior)
-        self._exposure += exposure * self._trend
-        self._estimate()
+        new, codes, reused = Evidence(), codes_of(stays.traits), len(held)
+        new.prompts = prompts
+        scaled = stays.weights * self._factors_of(codes)
+        start, end = _cells(codes, stays.from_ages_s), _cells(codes, stays.to_ages_s)
+        new.cell_exposure_s += np.maximum(_exposure(*end, scaled) - _exposure(*start, scaled), 0)
+        expected = scaled * np.maximum(self._hazard_up_to(*end) - self._hazard_up_to(*start), 0)
+        new.code_expected += _by_code(codes, expected) / self._factors
 
-    def _histogram(self, classes: np.ndarray, ages: Numbers) -> Numbers:
-        cells = classes.astype(np.int64) * AGE_BUCKETS + age_buckets(ages)
-        return np.bincount(cells, minlength=self._hits.size).reshape(self._hits.shape)
+        weights, turns = stays.weights[:reused], codes[:reused, TURNS]
+        new.cell_hits += np.bincount(end[0][:reused], weights, CELLS)
+        new.code_hits += _by_code(codes[:reused], weights)
+        new.held_hits += np.bincount(turns, weights * held, CODES)
+        new.remote_hits += np.bincount(turns, weights * (held & ~local), CODES)
+        self.evidence.add(new)
+        self._news.add(new)
+        self._unfitted_prompts += prompts
+        if self._unfitted_prompts > _REFIT_SHARE * self.evidence.prompts:
+            self._fit()
 
-    def _hits_per_prompt(self) -> float:
-        return float(self._hits.sum() + 1) / (self._prompts + 1)
+    def _fit(self) -> None:
+        self._unfitted_prompts = 0.0
+        self._factors = fit_factors(self.evidence)
+        self._remote_odds = remote_odds(self.evidence)
+        rates, densities, self._horizon_s = fit_curves(self.evidence)
+        self._rates, hazards = rates.ravel(), rates * AGE_WIDTHS_S
+        self._hazard_before = (hazards.cumsum(1) - hazards).ravel()
+        self._density = densities.ravel()
+        self._slope = (np.diff(densities, append=densities[..., -1:]) / AGE_WIDTHS_S).ravel()
 
-    def _estimate(self) -> None:
-        hits, exposure, prior = self._hits, self._exposure, self._hits_per_prompt()
-        bucket_prior = _PRIOR_PROMPTS_PER_BUCKET * prior
-        # Where a class has little evidence, it borrows the curve that all classes have together.
-        curve = (hits.sum(0) + prior) / (exposure.sum(0) + prior / _PRIOR_RATES)
-        scale = (hits.sum(1) + prior) / ((exposure * curve).sum(1) + prior)
-        self._rates = np.outer(scale, curve)
-        if not self._clustered:
-            self._rates = (hits + bucket_prior) / (exposure + bucket_prior / self._rates)
-        density = _best_densities(self._rates * self._trend)
-        if self._clustered:
-            # Shards have different evidence but see the same ages, so a density that falls steeply
-            # with age makes them evict the same prompts.
-            falling = np.maximum.accumulate(density[:, ::-1], axis=1)[:, ::-1]
-            # Replicas' reports give the shards more evidence in common, so it need fall less.
-            density = falling / _BUCKET_EDGES[1:] ** (0.25 if self._held_hits.any() else 0.5)
+    def _factors_of(self, codes: np.ndarray) -> Reals:
+        factors: Reals = self._factors.take(codes.T[:CURVE]).prod(0)
+        return factors
 
-        # A replica offers a block again when it drops it, so until then the tier's copy serves only
-        # other replicas. The block's children are dropped before it and serve only its holder,
-        # which is why the factor is the odds of a remote reuse and not its probability.
-        overall = (self._remote_hits.sum() + prior) / (self._held_hits.sum() + prior)
-        remote_share = (self._remote_hits + prior * overall) / (self._held_hits + prior)
-        odds = remote_share / np.maximum(1 - remote_share, remote_share)
-        self.density: Reals = np.ascontiguousarray((density, density * odds[:, None]))
+    def _hazard_up_to(self, cells: Numbers, into_s: Reals) -> Reals:
+        hazards: Reals = self._hazard_before.take(cells) + self._rates.take(cells) * into_s
+        return hazards
 
 
-def _best_densities(rates: Reals) -> Reals:
-    """Returns the highest hit density that a block reaches if it is kept until some later age.
+def _cells(codes: np.ndarray, ages_s: Reals) -> tuple[Numbers, Reals]:
+    """Returns each block's cell of the curves, and how far into that cell's bucket it is."""
+    buckets = _INNER_EDGES_S.searchsorted(ages_s, "right")
+    return codes[:, CURVE].astype(np.int64) * AGE_BUCKETS + buckets, ages_s - AGE_EDGES_S[buckets]
 
-    A block whose reuse is still far off has a low rate now, and may be worth keeping all the same.
-    """
-    best = np.ascontiguousarray(rates.T)
-    chance = np.minimum(-np.expm1(-best * _BUCKET_WIDTHS[:, None]), 0.999)
-    hits = bucket_hits = np.cumprod(1 - chance, axis=0) / (1 - chance) * chance
-    time = bucket_time = bucket_hits / best
-    for ahead in range(1, _LOOKAHEAD_BUCKETS):
-        hits = hits[:-1] + bucket_hits[ahead:]
-        time = time[:-1] + bucket_time[ahead:]
-        np.maximum(best[:-ahead], hits / time, out=best[:-ahead])
-    return best.T
+
+def _exposure(cells: Numbers, into_s: Reals, weights: Reals) -> Reals:
+    """Returns the time that blocks have spent in each cell since they were used."""
+    inside = np.bincount(cells, weights, CELLS).reshape(-1, AGE_BUCKETS)
+    beyond = inside[:, ::-1].cumsum(1)[:, ::-1] - inside
+    exposure: Reals = (beyond * AGE_WIDTHS_S).ravel() + np.bincount(cells, weights * into_s, CELLS)
+    return exposure
+
+
+def _by_code(codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return np.bincount(codes[:, :CURVE].ravel(), weights.repeat(CURVE), CODES)

@@ -94,7 +94,13 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     def Purge(self, request: pb.PurgeRequest, context: grpc.ServicerContext) -> pb.PurgeReply:
         with self._as_admin(request.token, context):
-            return self._purger.purge(request.tenant, request.model)
+            return self._purger.purge(request.tenant, request.model, request.salt)
+
+    def PurgeSalt(self, request: pb.PurgeRequest, context: grpc.ServicerContext) -> pb.PurgeReply:
+        with self._as_admin(request.token, context):
+            if not request.salt:
+                raise ValueError("a purge by salt needs the salt's hash")
+            return self._purger.purge(request.tenant, "", request.salt)
 
     def Drain(self, request: pb.DrainRequest, context: grpc.ServicerContext) -> pb.ClusterStatus:
         with self._as_admin(request.token, context):

@@ -25,6 +25,9 @@ _GAUGES = {
     "reservations": "Writes under way.",
     "replicas": "Replicas that report what they hold.",
     "held_blocks": "Blocks that they hold, counted once for each holder.",
+    "pinned_blocks": "Blocks that are pinned, in any tier.",
+    "pinned_bytes": "Payload of pinned blocks.",
+    "max_pinned_bytes": "The bound on that.",
 }
 _COUNTERS = {
     "lookup_hit_blocks": "Blocks that lookups found.",
@@ -34,6 +37,9 @@ _COUNTERS = {
     "stored_blocks": "Blocks committed.",
     "duplicate_blocks": "Blocks offered that were there already.",
     "dropped_blocks": "Blocks offered that found no room.",
+    "declined_blocks": "Blocks offered that were worth less than those that they would evict.",
+    "refused_pin_blocks": "Stored blocks that a pin left out, because of the bound.",
+    "prefetched_blocks": "Blocks fetched for a prefetch, or for a session about to return.",
     "evicted_blocks": "Blocks evicted.",
     "read_bytes": "Payload delivered.",
     "written_bytes": "Payload committed.",

@@ -19,6 +19,7 @@ from kvstore.shard.cluster.agent import ClusterAgent, own_registration
 from kvstore.shard.cluster.redis_link import RedisLink
 from kvstore.shard.frame_server import FrameServer
 from kvstore.shard.grpc_service import ShardService, grpc_server
+from kvstore.shard.known_models import KnownModels
 from kvstore.shard.metadata import ShardMetadata
 from kvstore.shard.metrics import Metrics
 from kvstore.shard.purge_log import PurgeLog
@@ -85,7 +86,10 @@ class Shard:
             [shm, tcp], new_session, [each.quota.name for each in self._tenants]
         )
         ports = pb.SignInReply(
-            frames_port=self.frames_address.port, shm_socket=shm.socket_name, rdma=ucx.has_rdma
+            frames_port=self.frames_address.port,
+            shm_socket=shm.socket_name,
+            rdma=ucx.has_rdma,
+            retains=True,
         )
         add_ShardServicer_to_server(self._new_service(ports), self._grpc)
 
@@ -168,7 +172,8 @@ class Shard:
         retentions = {quota.name: Retention(quota.ttl_s, self._clock) for quota in self._quotas}
         self._metadata = ShardMetadata([spec.folder for spec in settings.disks])
         self._purges = PurgeLog(retentions, self._clock, self._metadata.purges, self._metadata.save)
-        self._tenants = TenantRegistry(settings, self._quotas, retentions)
+        models = KnownModels(self._metadata, retentions.values())
+        self._tenants = TenantRegistry(settings, self._quotas, retentions, models)
 
     def _open_ucx(self, host: str) -> UcxAccess:
         settings = self._settings

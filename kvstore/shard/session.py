@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 
 from kvstore.base.arrays import KEY
-from kvstore.base.labels import Labels, models_of
-from kvstore.base.limits import MAX_GREETING_BYTES, MAX_REQUEST_BYTES
+from kvstore.base.labels import MARK_FIELDS, MARKS, Marks, models_of
+from kvstore.base.limits import MAX_GREETING_BYTES, MAX_REQUEST_BYTES, MAX_TTL_S
 from kvstore.keys import KEY_BYTES
 from kvstore.shard.cluster.agent import ClusterAgent
 from kvstore.shard.metrics import Metrics
 from kvstore.shard.tenants import TenantRegistry
 from kvstore.store.disk_inbox import DiskInbox
-from kvstore.store.leases import LeasedRead, Reservation, SizeMismatchError
+from kvstore.store.leases import LeasedRead, PutUse, Reservation, SizeMismatchError
 from kvstore.store.segment import HEADER, Headers
 from kvstore.transport.contract import Arena, ShardEnd
 from kvstore.transport.ucx.shard_end import UcxAccess
@@ -77,10 +77,9 @@ class Session:
                 case "probe":
                     operation = self._probe(request.probe)
                 case "report":
-                    self._channel.send(
-                        pb.Reply(reported=self._store.replicas.apply_report(request.report))
-                    )
-                    operation = None
+                    operation = self._report(request.report)
+                case "pin":
+                    operation = self._pin(request.pin)
                 case "locate":
                     located = self._store.replicas.locate(request.locate)
                     self._channel.send(pb.Reply(located=located))
@@ -118,15 +117,41 @@ class Session:
             return pb.News()
         return self._cluster.news(self._tenant, request.topology_digest)
 
-    def _probe(self, request: pb.Probe) -> str:
+    def _report(self, report: pb.Report) -> str | None:
+        reported = self._store.replicas.apply_report(report)
+        if report.afresh:
+            self._tenants.models.note(report.profile.model_tag, report.profile.model_names)
+        self._channel.send(pb.Reply(reported=reported))
+        return None
+
+    def _pin(self, request: pb.Pin) -> str | None:
+        packed.count_keys(request.keys)
+        if len(request.name) != KEY_BYTES:
+            raise ProtocolError(f"a pin's name has {len(request.name)} bytes, not {KEY_BYTES}")
+        count = 0
+        if request.lasts_ms:
+            count = self._store.pins.pin(request.keys, request.name, request.lasts_ms / 1000)
+        else:
+            self._store.pins.unpin(request.keys, request.name)
+        self._channel.send(pb.Reply(pinned=pb.Pinned(count=count)))
+        return None
+
+    def _probe(self, request: pb.Probe) -> str | None:
         keys, other_keys = request.keys, request.other_keys
         packed.count_keys(keys)
         packed.count_keys(keys + other_keys)
         if request.were_read:
             self._store.note_read_elsewhere(other_keys)
-        reply = pb.Reply()
-        reply.probed.present = self._store.probe(keys, other_keys).tobytes()
-        self._channel.send(reply)
+        if request.prefetch:
+            self._store.prefetch(keys)
+            keys, other_keys = b"", keys + other_keys
+        probed = pb.Probed(present=self._store.probe(keys, other_keys).tobytes())
+        if request.recognize:
+            with self._memory.policy() as policy:
+                probed.known_keys, prompt = policy.recognize(keys or other_keys, request.session)
+            if message := packed.pack_prompt(prompt):
+                probed.prompt.CopyFrom(message)
+        self._channel.send(pb.Reply(probed=probed))
         return "lookup"
 
     def _lookup(self, request: pb.LookupRequest) -> str | None:
@@ -141,7 +166,12 @@ class Session:
         keys = request.keys
         sizes = packed.unpack_sizes(request.sizes, packed.count_keys(keys))
         windows = self._store.read(
-            keys, sizes, request.lease_ms / 1000, request.patience_ms / 1000, request.reported
+            keys,
+            sizes,
+            request.lease_ms / 1000,
+            request.patience_ms / 1000,
+            request.reported,
+            packed.unpack_prompt(request),
         )
         try:
             with contextlib.closing(windows):
@@ -178,24 +208,30 @@ class Session:
         sizes = packed.unpack_sizes(request.sizes, packed.count_keys(keys))
         if len(parent) not in (0, KEY_BYTES):
             raise ProtocolError(f"the parent has {len(parent)} bytes, and a key has {KEY_BYTES}")
-        labels = self._labels(request, len(sizes))
-        runs, max_wait_s = packed.unpack_runs(request.runs, len(sizes)), request.patience_ms / 1000
+        marks, max_wait_s = self._marks(request, len(sizes)), request.patience_ms / 1000
         if request.destination != pb.MEMORY and self._tenant.inbox and self._end.name == "tcp":
             offered = np.zeros(len(sizes), HEADER)
             offered["key"], offered["size"] = np.frombuffer(keys, KEY), sizes
-            offered["label"], offered["run"] = labels, runs
+            offered[MARK_FIELDS] = marks
             return self._put_on_disk(request, self._tenant.inbox, offered)
         try:
             put = self._store.reserve(
-                keys, sizes, parent, request.lease_ms / 1000, max_wait_s, self._client
+                keys,
+                sizes,
+                parent,
+                request.lease_ms / 1000,
+                max_wait_s,
+                self._client,
+                _use_of(request, len(sizes)),
             )
         except SizeMismatchError as error:
             self._channel.send(pb.Reply(reserved=pb.Reserved(mismatch=_mismatch(error))))
             return None
-        commit = partial(self._store.commit, put, labels, runs, request.kind)
+        commit = partial(self._store.commit, put, marks, request.kind)
         put.reservation.checkpoint = request.checkpoint
+        declined = put.reservation.declined_blocks > 0
         if not (reservation := put.reservation).payload_bytes:
-            reserved = pb.Reserved(count=commit(), more=put.resumable)
+            reserved = pb.Reserved(count=commit(), more=put.resumable, declined=declined)
             self._channel.deadline = Deadline.allowing(STALL_S)
             self._channel.send(pb.Reply(reserved=reserved))
             return "put"
@@ -205,6 +241,7 @@ class Session:
             positions=packed.pack_numbers(reservation.positions),
             extents=packed.pack_extents(reservation.extents),
             more=put.resumable,
+            declined=declined,
         )
         self._channel.deadline = Deadline.allowing(STALL_S, reservation.payload_bytes)
         self._channel.send(pb.Reply(reserved=reserved))
@@ -237,17 +274,34 @@ class Session:
         self._channel.send(pb.Reply(committed=pb.Committed(count=count_stored())))
         return "put"
 
-    def _labels(self, request: pb.Reserve, key_count: int) -> Labels:
-        """Returns new labels for a client's blocks. Blocks from another shard keep their own."""
-        new = np.full(key_count, self._store.retention.label(request.model), np.uint64)
+    def _marks(self, request: pb.Reserve, key_count: int) -> Marks:
+        """Returns new marks for a client's blocks. Blocks from another shard keep their own."""
+        retention, marks = self._store.retention, np.zeros(key_count, MARKS)
+        marks["run"] = packed.unpack_runs(request.runs, key_count)
+        marks["label"] = retention.label(request.model, request.age_ms)
         if request.kind in (pb.NEW, pb.REPORTED):
-            return new
-        if len(request.labels) != new.nbytes:
-            raise ProtocolError(f"{len(request.labels)} bytes of labels came with {key_count} keys")
+            self._tenants.models.note(request.model, [request.model_name])
+            marks["salt"] = request.salt
+            if request.ttl_ms:
+                ttl_ms = min(request.ttl_ms, MAX_TTL_S * 1000)
+                marks["expires_at_ms"] = retention.clock.now_ms() + ttl_ms
+            return marks
+        new = marks["label"].copy()
+        columns = {
+            "label": request.labels,
+            "salt": request.salts,
+            "expires_at_ms": request.expiries,
+        }
+        for field, given in columns.items():
+            if len(given) == new.nbytes:
+                marks[field] = np.frombuffer(given, "<u8")
+            elif given or field == "label":
+                raise ProtocolError(f"{len(given)} bytes of {field}s came with {key_count} keys")
         # A time in the future is cut back to now, or the block would outlive a purge.
-        given = np.frombuffer(request.labels, "<u8")
-        labels: Labels = np.minimum(given, new - models_of(new) + models_of(given))
-        return labels
+        marks["label"] = np.minimum(
+            marks["label"], new - models_of(new) + models_of(marks["label"])
+        )
+        return marks
 
     def _receive(self) -> pb.Request:
         self._channel.deadline = Deadline.allowing(STALL_S)
@@ -258,6 +312,15 @@ class Session:
             raise ConnectionResetError(f"the connection closed before its {expected}")
         if (kind := self._receive().WhichOneof("kind")) != expected:
             raise ProtocolError(f"expected a {expected} frame, got {kind or 'an unknown one'}")
+
+
+def _use_of(request: pb.Reserve, key_count: int) -> PutUse | None:
+    if request.kind != pb.NEW or request.checkpoint:
+        return None
+    if prompt := packed.unpack_prompt(request):
+        positions = packed.unpack_chain_positions(request.chain_positions, key_count)
+        return PutUse(request.may_decline, prompt, positions)
+    return PutUse(request.may_decline)
 
 
 def _mismatch(error: SizeMismatchError) -> pb.SizeMismatch:

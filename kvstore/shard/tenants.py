@@ -3,18 +3,18 @@
 import hmac
 import logging
 import secrets
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 
-from kvstore.base.background import keep_running
 from kvstore.base.labels import Retention
 from kvstore.base.limits import MAX_BLOCKS, MIN_DRIVE_BYTES
 from kvstore.base.units import format_size
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
+from kvstore.eviction.reuse_model import ReuseModel
+from kvstore.shard.housekeeping import Housekeeper
+from kvstore.shard.known_models import KnownModels
 from kvstore.shard.quotas import Quota, divide_capacity
 from kvstore.shard.settings import Settings
 from kvstore.store.arena import MIN_ARENA_BYTES, create_arena, memory_limit
@@ -28,10 +28,6 @@ from kvstore.store.tiered_store import TieredStore
 from kvstore.transport.contract import Arena
 from kvstore.transport.mapping import ArenaMapping
 
-# An expired block is served until the next sweep: for at most a twentieth of its time to live,
-# within these bounds.
-_SWEEPS_PER_TTL = 20
-_SWEEP_BOUNDS_S = (0.1, 60.0)
 _FOLDER_PREFIX = "tenant-"
 # This much of each drive is kept for the files beside the tenants' folders.
 _SHARED_BYTES = 64 << 10
@@ -49,8 +45,7 @@ class Tenant:
     arena: Arena
     store: TieredStore
     inbox: DiskInbox | None
-    # This wakes the thread that sweeps the store.
-    purged: threading.Event = field(default_factory=threading.Event)
+    housekeeper: Housekeeper
     ticket: bytes = field(default_factory=lambda: secrets.token_bytes(16), repr=False)
 
     @property
@@ -67,8 +62,13 @@ class TenantRegistry:
     """
 
     def __init__(
-        self, settings: Settings, quotas: list[Quota], retentions: dict[str, Retention]
+        self,
+        settings: Settings,
+        quotas: list[Quota],
+        retentions: dict[str, Retention],
+        models: KnownModels,
     ) -> None:
+        self.models = models
         self._settings = settings
         self._disk_bytes = sum(spec.capacity_bytes for spec in settings.disks)
         self._index_bytes = (memory_limit()[0] - settings.memory_bytes) // _ROOM_PER_INDEX
@@ -78,8 +78,6 @@ class TenantRegistry:
             for quota in divide_capacity(served, settings.memory_bytes, self._disk_bytes)
         }
         self._warn_of_leftovers()
-        for tenant in self:
-            keep_running("sweep", partial(_sweep_loop, tenant))
 
     def __iter__(self) -> Iterator[Tenant]:
         return iter(self._by_name.values())
@@ -93,14 +91,22 @@ class TenantRegistry:
     def remove_purged(self, names: set[str]) -> None:
         """Starts to remove the purged blocks of these tenants, which are hidden already."""
         for tenant in filter(None, map(self.get, names)):
-            tenant.purged.set()
+            tenant.housekeeper.purged.set()
 
     def is_erasing(self) -> bool:
         """Whether a lower tier still has the bytes of blocks that were removed."""
         return any(tenant.store.erasing for tenant in self)
 
+    def purged_blocks(self) -> tuple[int, int]:
+        """Returns how many blocks purges have removed here, and from the backing store."""
+        stores = [tenant.store for tenant in self]
+        return sum(s.purged_blocks for s in stores), sum(s.purged_backing_blocks for s in stores)
+
     def close(self) -> None:
         """Writes every tenant's memory to its lower tiers, all tenants at the same time."""
+        self.models.save_if_changed()
+        for tenant in self:
+            tenant.housekeeper.save_evidence()
         with ThreadPoolExecutor(len(self._by_name) or 1) as threads:
             list(threads.map(lambda tenant: tenant.store.close(), self))
 
@@ -126,11 +132,13 @@ class TenantRegistry:
         elif settings.backing:
             _log.info("[%s] does without the backing store: see --backing-region", quota.name)
         clustered = bool(settings.redis)
-        policy = TailFirstLru() if settings.policy == "lru" else HitDensityPolicy(clustered)
+        model = None if settings.policy == "lru" else ReuseModel()
+        policy = HitDensityPolicy(model=model) if model else TailFirstLru()
         mapping = ArenaMapping(descriptor, owner=True)
         store = TieredStore(mapping.view, policy, tiers, retention, clustered)
-        inbox = DiskInbox(store, tiers[0]) if tiers and isinstance(tiers[0], DiskTier) else None
-        return Tenant(quota, mapping, Arena(descriptor, mapping.view), store, inbox)
+        inbox = DiskInbox(store, store.disk) if store.disk else None
+        housekeeper = Housekeeper(store, model, self.models)
+        return Tenant(quota, mapping, Arena(descriptor, mapping.view), store, inbox, housekeeper)
 
     def _warn_of_leftovers(self) -> None:
         """Warns of data that no tenant uses. It stays, as the tenant may be missing by mistake."""
@@ -157,13 +165,3 @@ def _tenant_disk(spec: DiskSpec, tenant: str, fraction: float) -> DiskSpec:
     return DiskSpec(
         spec.folder / (_FOLDER_PREFIX + tenant), size_bytes - int(_SHARED_BYTES * fraction)
     )
-
-
-def _sweep_loop(tenant: Tenant) -> None:
-    (least_s, most_s), ttl_s = _SWEEP_BOUNDS_S, tenant.quota.ttl_s
-    interval_s = min(max(ttl_s / _SWEEPS_PER_TTL, least_s), most_s) if ttl_s else None
-    while True:
-        if not tenant.store.retention.has_unswept:
-            tenant.purged.wait(interval_s)
-        tenant.purged.clear()
-        tenant.store.sweep()

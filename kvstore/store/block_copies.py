@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kvstore.base.labels import MARK_FIELDS
 from kvstore.store import views as v
 from kvstore.store.lower_tier import LowerTier
 from kvstore.store.memory_tier import MemoryTier
@@ -16,7 +17,7 @@ def copy_blocks(
 ) -> tuple[Headers, list[Views]]:
     """Returns headers and copies of those blocks that are in memory or in one of `tiers`.
 
-    The headers have their sizes, labels and runs filled in.
+    The headers have their sizes and marks filled in.
     """
     headers = headers.copy()
     sizes = headers["size"]
@@ -42,6 +43,6 @@ def copy_blocks(
                 position = gone.pop(header["key"].tobytes())
                 if whole:
                     by_position[position] = block
-                    for field in ("size", "label", "run"):
+                    for field in ("size", *MARK_FIELDS):
                         headers[field][position] = header[field]
     return headers[sizes != 0], [by_position[position] for position in sorted(by_position)]

@@ -8,7 +8,7 @@ import numpy as np
 from kvstore.base.arrays import KEY, Flags, Numbers, Runs, widened
 from kvstore.base.background import in_steps
 from kvstore.base.key_index import KeyIndex
-from kvstore.base.labels import Retention, models_of
+from kvstore.base.labels import MARKS, Retention, models_of
 from kvstore.store.segment import HEADER, Headers, Segment, run_length
 
 _NEVER = -(1 << 62)
@@ -82,15 +82,17 @@ class Catalogue:
 
     def announce(self, segment: Segment, headers: Headers) -> None:
         """Notes that records are about to be written, so a purge erases them even if that fails."""
-        labels = np.sort(headers["label"])
-        models, firsts = np.unique(models_of(labels), return_index=True)
-        self._retention.clock.note_label(int(labels.max(initial=0)))
+        self._retention.note(headers)
+        newest_first = headers["label"].argsort()[::-1]
+        labels, salts = headers["label"][newest_first], headers["salt"][newest_first]
+        owners = zip(models_of(labels).tolist(), salts.tolist(), strict=True)
+        oldest = dict(zip(owners, labels.tolist(), strict=True))
         with self._lock:
             if not (segment.number or segment.dropped):
                 self._enter(segment)
-            for model, label in zip(models.tolist(), labels[firsts].tolist(), strict=True):
-                segment.oldest_labels[model] = min(segment.oldest_labels.get(model, label), label)
-            segment.condemned |= self._holds_purged(segment)
+            for owner, label in oldest.items():
+                segment.oldest_labels[owner] = min(segment.oldest_labels.get(owner, label), label)
+            segment.condemned |= bool(self._retention.is_purged(headers).any())
 
     def add(self, segment: Segment, headers: Headers, replace: bool = True) -> None:
         """Makes written records visible. Unless `replace`, a block keeps the record it has."""
@@ -98,12 +100,13 @@ class Catalogue:
             if segment.dropped:
                 return
             self.announce(segment, headers)
-            if (dead := self._retention.is_dead(headers["label"])).any():
+            if (dead := self._retention.is_dead(headers)).any():
                 headers = headers[~dead]
                 segment.condemned |= not (len(headers) or segment.slots)
             slots, rows = np.unique(self._slots_for(headers["key"].tobytes()), return_index=True)
             if not replace:
                 new = self._segment_by_slot[slots] == 0
+                new |= self._retention.is_dead(self._header_by_slot[slots])
                 slots, rows = slots[new], rows[new]
             self._count(slots, -1)
             self._header_by_slot[slots] = headers[rows]
@@ -149,7 +152,7 @@ class Catalogue:
         for step in in_steps(self._index.end_slot):
             with self._lock:
                 slots = self._segment_by_slot[step].nonzero()[0] + step.start
-                if (dead := self._retention.is_dead(self._header_by_slot["label"][slots])).any():
+                if (dead := self._retention.is_dead(self._header_by_slot[slots])).any():
                     cleared, emptied = self._clear(slots[dead])
                     count += cleared
                     condemned += emptied
@@ -163,10 +166,10 @@ class Catalogue:
         return count, condemned
 
     def _find(self, keys: bytes) -> Numbers:
-        """Returns the keys' slots, but hides purged blocks that the sweep has not reached."""
+        """Returns the keys' slots, but hides dead blocks that the sweep has not reached."""
         slots = self._index.find(keys)
-        if self._retention.has_unswept:
-            slots[self._retention.is_purged(self._header_by_slot["label"][slots])] = 0
+        if self._retention.must_hide:
+            slots[self._retention.is_dead(self._header_by_slot[slots])] = 0
         return slots
 
     def _clear(self, slots: Numbers) -> tuple[int, list[Segment]]:
@@ -179,8 +182,8 @@ class Catalogue:
         return count, emptied
 
     def _holds_purged(self, segment: Segment) -> bool:
-        labels = np.fromiter(segment.oldest_labels.values(), np.uint64)
-        return bool(self._retention.is_purged(labels).any())
+        oldest = [(label, salt, 0, 0) for (_, salt), label in segment.oldest_labels.items()]
+        return bool(self._retention.is_purged(np.array(oldest, MARKS)).any())
 
     def _enter(self, segment: Segment) -> None:
         spare = self._spare_numbers

@@ -104,3 +104,16 @@ class DirectFile:
         if len(views) > _VIEWS_PER_CALL or v.length(views) > _MAX_BYTES_PER_CALL:
             return False
         return not self.direct or (not offset % PAGE_BYTES and all(map(v.is_whole_pages, views)))
+
+
+def write_zeros(path: Path, places: list[tuple[int, int]]) -> None:
+    """Overwrites parts of a file, each given by its offset and size. They need not be pages."""
+    zeros = memoryview(bytes(_BOUNCE_BYTES))
+    with path.open("r+b") as file:
+        for offset, size_bytes in places:
+            file.seek(offset)
+            for done in range(0, size_bytes, len(zeros)):
+                file.write(zeros[: size_bytes - done])
+        file.flush()
+        os.fdatasync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from enum import Flag, auto
+from typing import NamedTuple
 
-from kvstore.base.arrays import Extents, Numbers, Runs
-from kvstore.base.labels import Labels
-from kvstore.eviction.policy import Cause
+from kvstore.base.arrays import Extents, Numbers
+from kvstore.base.labels import Marks
+from kvstore.base.prompts import Prompt
+from kvstore.eviction.policy import Cause, Offer
 
 
 class SizeMismatchError(ValueError):
@@ -22,6 +24,14 @@ def check_sizes(stored_sizes: Numbers, buffer_sizes: Numbers) -> None:
     differs = stored_sizes != buffer_sizes[: len(stored_sizes)]
     if differs.any() and len(wrong := (differs & (stored_sizes != 0)).nonzero()[0]):
         raise SizeMismatchError(int(wrong[0]), int(stored_sizes[wrong[0]]))
+
+
+class PutUse(NamedTuple):
+    """Says that a put is all that the shard hears of its prompt, and what else the client knows."""
+
+    may_decline: bool = False
+    prompt: Prompt | None = None
+    positions: Numbers | None = None
 
 
 class LeasePurpose(Flag):
@@ -78,9 +88,12 @@ class Reservation:
     client: int = 0
     capped: bool = False
 
-    # The caller sets the rest before it publishes the blocks. Each slot has a label and a run.
-    labels: Labels | None = None
-    runs: Runs | int = 0
+    # The put as the policy sees it, and how many of the blocks that are left out it has declined.
+    offer: Offer | None = None
+    declined_blocks: int = 0
+
+    # The caller sets the rest before it publishes the blocks. Each slot has its marks.
+    marks: Marks | None = None
     cause: Cause = Cause.PUT
     cost_per_byte: float = 0.0
     # The blocks have yet to be written to a lower tier.

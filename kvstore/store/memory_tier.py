@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import groupby, islice
 
 import numpy as np
@@ -12,12 +13,13 @@ import numpy as np
 from kvstore.base.arrays import KEY, Flags, Numbers, Runs, widened
 from kvstore.base.background import in_steps
 from kvstore.base.key_index import KeyIndex
-from kvstore.base.labels import ANY_MODEL, Labels, Retention
+from kvstore.base.labels import ANY_MODEL, MARK_FIELDS, MARKS, Marks, Retention
 from kvstore.base.limits import MAX_BLOCKS, MAX_LEASE_S
-from kvstore.eviction.policy import Arrival, Cause, Policy, Use, has_room
+from kvstore.base.prompts import Prompt
+from kvstore.eviction.policy import Arrival, Cause, Offer, Policy, Use, has_room
 from kvstore.store.allocator import ArenaAllocator, aligned
 from kvstore.store.by_value import keys_by_value
-from kvstore.store.leases import Lease, LeasedRead, LeasePurpose, Reservation, check_sizes
+from kvstore.store.leases import Lease, LeasedRead, LeasePurpose, PutUse, Reservation, check_sizes
 from kvstore.store.segment import Headers
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.packed import leading
@@ -48,10 +50,11 @@ class MemoryTier:
         retention: Retention | None = None,
     ) -> None:
         self._retention = retention or Retention()
-        self._label_by_slot: Labels = np.zeros(1, np.uint64)
-        self._run_by_slot: Runs = np.zeros(1, np.uint32)
+        self._marks_by_slot: Marks = np.zeros(1, MARKS)
+        self._kept_by_slot: Flags = np.zeros(1, np.bool_)
+        self.kept_bytes = 0
         # A cold block was promoted as part of a scan and has not been read yet. Its first read does
-        # not count as a use, so a scan cannot push out the blocks that are used often.
+        # not raise its rank, so a scan cannot push out the blocks that are used often.
         self._cold_by_slot: Flags = np.zeros(1, np.bool_)
         self._has_promoted = False
         self._policy = policy
@@ -81,7 +84,12 @@ class MemoryTier:
             return leading(self._find(keys))
 
     def lease(
-        self, keys: bytes, sizes: Numbers, lease_s: float, reported: bool = False
+        self,
+        keys: bytes,
+        sizes: Numbers,
+        lease_s: float,
+        reported: bool = False,
+        prompt: Prompt | None = None,
     ) -> LeasedRead:
         """Pins the leading blocks that are in memory, and returns where their payload is.
 
@@ -94,8 +102,13 @@ class MemoryTier:
             stored_sizes = self._allocator.size_by_slot[slots]
             check_sizes(stored_sizes, sizes)
             lease = self._start_lease(slots, lease_s)
-            note = self._policy.touch if reported else self._policy.read
-            note(self._not_cold(slots) if self._has_promoted else lease.slots)
+            cold = None
+            if self._has_promoted:
+                cold, self._cold_by_slot[slots] = self._cold_by_slot[slots], False
+            if reported:
+                self._policy.touch(lease.slots if cold is None else slots[~cold].tolist())
+            else:
+                self._policy.read(lease.slots, prompt, cold)
             return LeasedRead(lease, self._allocator.extents(slots), int(stored_sizes.sum()))
 
     def release(self, read: LeasedRead, delivered: bool = True) -> bool:
@@ -120,6 +133,7 @@ class MemoryTier:
         lease_s: float,
         stored_below: Flags | None = None,
         client: int = 0,
+        use: PutUse | None = None,
     ) -> Reservation:
         """Makes room for as many of a chain's missing blocks as fit, evicting others if needed.
 
@@ -147,15 +161,23 @@ class MemoryTier:
             room_bytes = self._allocator.capacity_bytes - self._reserved_bytes
             in_memory = np.where(found, self._allocator.size_by_slot[found], sizes * absent)
             needed_bytes = in_memory.cumsum()[missing]
+            if self.kept_bytes:
+                own_bytes = self._allocator.size_by_slot[found[self._kept_by_slot[found]]].sum()
+                room_bytes -= self.kept_bytes - own_bytes
             if len(missing) and len(self._leases) > 1:
                 room_bytes -= self._leased_bytes(lease, revocable, room_bytes - needed_bytes[-1])
             fitting = missing[needed_bytes <= room_bytes]
             positions = fitting[: self._count_within_cap(sizes[fitting], client)]
+            offer = use and Offer(keys, parent, absent, use.prompt, use.positions)
+            offered_blocks = len(positions)
+            if use and use.may_decline and offered_blocks == len(missing):
+                positions = positions[: self._count_worth_room(sizes[positions], offer)]
             slots = self._allocate(np.frombuffer(keys, KEY)[positions], sizes[positions], revocable)
             self._counts["duplicate_blocks"] += len(found) - len(missing)
             reservation = self._start_reservation(keys, parent, lease, missing, slots)
-            reservation.client = client
-            reservation.capped = len(slots) == len(positions) < len(fitting)
+            reservation.client, reservation.offer = client, offer
+            reservation.declined_blocks = offered_blocks - len(positions)
+            reservation.capped = len(slots) == offered_blocks < len(fitting)
             return reservation
 
     def commit(self, reservation: Reservation, resumable: bool = False) -> int:
@@ -176,12 +198,14 @@ class MemoryTier:
             parents = np.concatenate((parent, chain))[reservation.positions[won]]
             if reservation.checkpoint:
                 parents[:] = parent[0]
+            if offer := reservation.offer:
+                is_cut = len(reservation.left_out) and not reservation.declined_blocks
+                self._policy.put(offer.head(int(reservation.left_out[0])) if is_cut else offer)
             arrival = Arrival(
                 self._index.keys_of(new),
                 reservation.cause,
                 reservation.unwritten,
                 reservation.cost_per_byte,
-                reservation.payload_bytes / self.capacity_bytes,
                 reservation.checkpoint,
             )
             self._policy.admit(new.tolist(), (parents * (not reservation.ranked)).tolist(), arrival)
@@ -195,7 +219,11 @@ class MemoryTier:
             self._counts["written_bytes"] += int(self._allocator.size_by_slot[new].sum())
             self._counts["stored_blocks"] += len(new)
             self._counts["duplicate_blocks"] += len(won) - len(new)
-            self._counts["dropped_blocks"] += 0 if resumable else len(reservation.left_out)
+            self._counts["declined_blocks"] += reservation.declined_blocks
+            if not resumable:
+                self._counts["dropped_blocks"] += (
+                    len(reservation.left_out) - reservation.declined_blocks
+                )
             return leading(chain)
 
     def abort(self, reservation: Reservation) -> None:
@@ -229,16 +257,31 @@ class MemoryTier:
     def runs(self, keys: bytes) -> Runs:
         """Returns each block's run, or 0 if it has none or is not in memory."""
         with self._lock:
-            return self._run_by_slot[self._index.find(keys)]
+            return self._marks_by_slot["run"][self._index.find(keys)]
 
     def ranked(self) -> Iterator[bytes]:
         """Yields every key in memory in batches, with the most valuable first."""
         return keys_by_value(self._lock, self._index, self._policy.sort_keys)
 
-    def touch(self, keys: bytes) -> None:
+    def touch(self, keys: bytes, is_use: bool = True) -> None:
         with self._lock:
             slots = self._index.find(keys)
-            self._policy.read(slots[slots != 0].tolist())
+            (self._policy.read if is_use else self._policy.touch)(slots[slots != 0].tolist())
+
+    @contextmanager
+    def policy(self) -> Iterator[Policy]:
+        """Lends the policy out under the lock, for calls that name no slots."""
+        with self._lock:
+            yield self._policy
+
+    def keep(self, keys: bytes, kept: bool = True) -> Flags:
+        """Keeps blocks from eviction until it is called again without `kept`.
+
+        Returns which of them are in memory.
+        """
+        with self._lock:
+            self._keep(np.unique((slots := self._find(keys))[slots != 0]), kept)
+            return slots.astype(np.bool_)
 
     def note_use(self, use: Use) -> Flags:
         """Tells the policy of a replica's prompt, and returns which blocks are worth memory."""
@@ -265,7 +308,7 @@ class MemoryTier:
         for step in in_steps(self._index.end_slot):
             with self._lock:
                 slots = self._index.published_slots(step)
-                self._remove(slots[self._retention.is_dead(self._label_by_slot[slots])])
+                self._remove(slots[self._retention.is_dead(self._marks_by_slot[slots])])
 
     def begin_promotion(
         self, keys: bytes, sizes: Numbers, revocable: LeasePurpose
@@ -301,15 +344,14 @@ class MemoryTier:
     def lease_for_copy(self, headers: Headers, lease_s: float) -> LeasedRead:
         """Leases those of the blocks that are in memory, without counting that as a use.
 
-        It fills in each header's label, run and size, with a size of 0 for a missing block. The
+        It fills in each header's marks and size, with a size of 0 for a missing block. The
         lease can be revoked, so the caller must check `is_valid` after it has copied.
         """
         with self._lock:
             found = self._index.find(headers["key"].tobytes())
             slots = found[found != 0]
             headers["size"] = self._allocator.size_by_slot[found]
-            headers["label"] = self._label_by_slot[found]
-            headers["run"] = self._run_by_slot[found]
+            headers[MARK_FIELDS] = self._marks_by_slot[found]
             lease = self._start_lease(slots, lease_s, LeasePurpose.WRITE_BEHIND)
             return LeasedRead(lease, self._allocator.extents(slots), int(headers["size"].sum()))
 
@@ -364,11 +406,29 @@ class MemoryTier:
             assert end == allocator.capacity_bytes
 
     def _find(self, keys: bytes) -> Numbers:
-        """Returns the keys' slots. Purged blocks that the sweep has not reached are removed now."""
-        if self._retention.has_unswept:
-            slots = np.unique(self._index.find(keys))
-            self._remove(slots[self._retention.is_purged(self._label_by_slot[slots]) & (slots > 0)])
-        return self._index.find(keys)
+        """Returns the keys' slots. Dead blocks that the sweep has not reached are removed now."""
+        slots = self._index.find(keys)
+        if self._retention.must_hide:
+            dead = self._retention.is_dead(self._marks_by_slot[slots]) & (slots != 0)
+            self._remove(np.unique(slots[dead]))
+            slots[dead] = 0
+        return slots
+
+    def _keep(self, slots: Numbers, kept: bool) -> None:
+        slots = slots[self._kept_by_slot[slots] != kept]
+        self._kept_by_slot[slots] = kept
+        self.kept_bytes += int(self._allocator.size_by_slot[slots].sum()) * (1 if kept else -1)
+        (self._policy.pin if kept else self._policy.unpin)(slots.tolist())
+
+    def _count_worth_room(self, sizes: Numbers, offer: Offer | None) -> int:
+        """Evicts only what is worth less than a put's blocks, and returns how many then fit."""
+        needed_bytes = aligned(sizes).cumsum()
+        if not len(sizes) or needed_bytes[-1] <= self.free_bytes:
+            return len(sizes)
+        if not (offer and (victims := self._policy.lesser_than(offer))):
+            return len(sizes)
+        self._evict(int(needed_bytes[-1]) - self.free_bytes, victims=victims)
+        return int(needed_bytes.searchsorted(self.free_bytes, "right"))
 
     def _count_within_cap(self, sizes: Numbers, client: int) -> int:
         """Returns how many leading blocks the client may reserve, which is always at least one."""
@@ -392,31 +452,23 @@ class MemoryTier:
     def _has_room(self) -> bool:
         return has_room(self.free_bytes, self.capacity_bytes)
 
-    def _not_cold(self, slots: Numbers) -> list[int]:
-        """Returns the slots whose read counts as a use.
-
-        The cold ones count from their next read.
-        """
-        warm: list[int] = slots[~self._cold_by_slot[slots]].tolist()
-        self._cold_by_slot[slots] = False
-        return warm
-
     def _publish(self, reservation: Reservation, intact: Flags) -> Flags:
         """Returns which reserved blocks became visible, and frees the others."""
-        slots, labels, won = reservation.slots, reservation.labels, intact.copy()
-        if labels is None:
-            labels = np.full(len(slots), self._retention.label(ANY_MODEL), np.uint64)
-        won &= ~self._retention.is_dead(labels)
+        slots, marks, won = reservation.slots, reservation.marks, intact.copy()
+        if marks is None:
+            marks = np.zeros(len(slots), MARKS)
+            marks["label"] = self._retention.label(ANY_MODEL)
+        self._retention.note(marks)
+        won &= ~self._retention.is_dead(marks)
         won[won] = self._index.publish(slots[won])
         if not won.all():
             self._free(slots[~won])
         self._payload_bytes += int(self._allocator.size_by_slot[slots[won]].sum())
-        highest = int(slots.max(initial=0))
-        self._label_by_slot = widened(self._label_by_slot, highest)
-        self._cold_by_slot = widened(self._cold_by_slot, highest)
-        self._run_by_slot = widened(self._run_by_slot, highest)
-        self._label_by_slot[slots], self._cold_by_slot[slots] = labels, False
-        self._run_by_slot[slots] = reservation.runs
+        if (highest := int(slots.max(initial=0))) >= len(self._marks_by_slot):
+            self._marks_by_slot = widened(self._marks_by_slot, highest)
+            self._cold_by_slot = widened(self._cold_by_slot, highest)
+            self._kept_by_slot = widened(self._kept_by_slot, highest)
+        self._marks_by_slot[slots], self._cold_by_slot[slots] = marks, False
         return won
 
     def _remove(self, slots: Numbers) -> None:
@@ -429,6 +481,7 @@ class MemoryTier:
         gone = set(listed := slots.tolist())
         for lease in [lease for lease in self._leases if not gone.isdisjoint(lease.slots)]:
             self._end_lease(lease)
+        self._keep(slots, False)
         self._policy.discard(listed)
         self._counts["removed_blocks"] += len(slots)
         self._unpublish(slots)
@@ -532,19 +585,24 @@ class MemoryTier:
             evicted_bytes += freed_bytes
         return allocated
 
-    def _evict(self, wanted_bytes: float = math.inf, max_blocks: int = MAX_BLOCKS) -> int:
+    def _evict(
+        self,
+        wanted_bytes: float = math.inf,
+        max_blocks: int = MAX_BLOCKS,
+        victims: Iterator[int] | None = None,
+    ) -> int:
         if wanted_bytes <= 0:
             return 0
         room_by_slot = self._allocator.room_by_slot.data
-        victims = []
+        evicted = []
         freed_bytes = 0
-        for slot in islice(self._policy.victims(), max_blocks):
-            victims.append(slot)
+        for slot in islice(victims or self._policy.victims(), max_blocks):
+            evicted.append(slot)
             freed_bytes += room_by_slot[slot]
             if freed_bytes >= wanted_bytes:
                 break
-        self._counts["evicted_blocks"] += len(victims)
-        self._unpublish(np.array(victims, np.int64))
+        self._counts["evicted_blocks"] += len(evicted)
+        self._unpublish(np.array(evicted, np.int64))
         return freed_bytes
 
     def _free(self, slots: Numbers) -> None:

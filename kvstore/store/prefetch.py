@@ -18,6 +18,7 @@ import numpy as np
 
 from kvstore.base.arrays import KEY, Flags
 from kvstore.base.background import keep_running
+from kvstore.base.labels import marks_of
 from kvstore.keys import KEY_BYTES
 from kvstore.store import segment as seg
 from kvstore.store import views as v
@@ -27,8 +28,9 @@ from kvstore.store.lower_tier import LowerTier
 from kvstore.store.memory_tier import MemoryTier
 from kvstore.wire.packed import some_keys, split_keys
 
-# Gets may have an eighth of the arena in flight or waiting to be read, and so may lookups.
-_ARENA_PER_BUDGET = 8
+# Gets may have an eighth of the arena in flight or waiting to be read, and so may lookups. Expected
+# prompts may have four times as much, as they are wanted whole and displace only lesser blocks.
+_ARENA_PER_BUDGET, _EXPECTED_BUDGETS = 8, 4
 _MAX_AHEAD_BYTES_PER_GET = 256 << 20
 _MAX_PREFETCHES = 16
 _MAX_HELD_FETCHES = 1024
@@ -48,6 +50,8 @@ class _Urgency(IntEnum):
     AWAITED = 1
     GET = 2
     LOOKUP = 3
+    # Nobody has asked yet, but a prompt is expected.
+    EXPECTED = 4
 
 
 _URGENCIES = tuple(_Urgency)
@@ -65,6 +69,7 @@ class _Cursor:
     # The block that a get waits for. None for a lookup.
     awaited: int | None = None
     is_short: bool = False
+    is_expected: bool = False
     # Wakes the get. It uses the prefetcher's lock.
     woken: threading.Condition | None = None
     # The line in which the cursor waits for a reader, if any.
@@ -80,7 +85,7 @@ class _Cursor:
     @property
     def urgency(self) -> _Urgency:
         if self.awaited is None:
-            return _Urgency.LOOKUP
+            return _Urgency.EXPECTED if self.is_expected else _Urgency.LOOKUP
         if self.next != self.awaited:
             return _Urgency.GET
         return _Urgency.SHORT if self.is_short else _Urgency.AWAITED
@@ -127,7 +132,7 @@ class Prefetcher:
         self._prefetches: dict[bytes, _Cursor] = {}  # by last key
         self._in_flight: set[bytes] = set()
         self._held: OrderedDict[bytes, _Fetch] = OrderedDict()  # by last key, oldest first
-        self._ahead_bytes: Counter[bool] = Counter()  # by whether it is for a get
+        self._ahead_bytes: Counter[_Urgency] = Counter()  # all gets count as GET
         self._fetches_by_tier: Counter[LowerTier] = Counter()
         self._in_flight_bytes: Counter[LowerTier] = Counter()
         self._queues: dict[LowerTier, SimpleQueue[_Fetch | None]] = {
@@ -137,11 +142,15 @@ class Prefetcher:
             for _ in range(tier.readers + 1):
                 keep_running("read", partial(self._read_loop, queue))
 
-    def prefetch(self, keys: bytes) -> None:
-        """Starts to fetch blocks that a lookup found below memory. A get is likely to follow."""
+    def prefetch(self, keys: bytes, is_expected: bool = False) -> None:
+        """Starts to fetch blocks that are below memory, because a get is likely to follow.
+
+        Those of an expected prompt then stay for as long as they are worth it, even unread.
+        """
         with self._lock:
             self._expire()
-            self._line_up(self._prefetches.setdefault(keys[-KEY_BYTES:], _Cursor(keys)))
+            cursor = _Cursor(keys, is_expected=is_expected)
+            self._line_up(self._prefetches.setdefault(keys[-KEY_BYTES:], cursor))
             if len(self._prefetches) > _MAX_PREFETCHES:
                 self._stop(next(iter(self._prefetches.values())))
             self._launch_due()
@@ -276,7 +285,8 @@ class Prefetcher:
         return None
 
     def _may_read_ahead(self, urgency: _Urgency) -> bool:
-        within_budget = self._ahead_bytes[urgency is _Urgency.GET] < self._budget_bytes
+        budgets = _EXPECTED_BUDGETS if urgency is _Urgency.EXPECTED else 1
+        within_budget = self._ahead_bytes[urgency] < budgets * self._budget_bytes
         has_room = within_budget or self._memory.free_bytes > self._budget_bytes
         return has_room and len(self._held) < _MAX_HELD_FETCHES
 
@@ -309,8 +319,7 @@ class Prefetcher:
             return False
         count = len(reservation.slots)
         run = RecordRun(run.segment, run.headers[:count], run.used_at[:count])
-        reservation.labels = run.headers["label"]
-        reservation.runs = run.headers["run"]
+        reservation.marks = marks_of(run.headers)
         cursor.tries += needed_now
         fetch = _Fetch(cursor, tier, run, reservation, split_keys(some_keys(keys, 0, count)))
         is_unbroken = some_keys(cursor.keys, cursor.next, count) == some_keys(keys, 0, count)
@@ -349,7 +358,11 @@ class Prefetcher:
         with self._lock:
             self.fetched_bytes += size_bytes
             cold = self.fetched_bytes - fetch.run.used_at > len(self._arena)
+            cold &= not fetch.cursor.is_expected
             fetch.lease = self._memory.finish_promotion(fetch.reservation, intact, cold, _HOLD_S)
+            if fetch.cursor.is_expected:
+                self._memory.touch(fetch.reservation.keys, is_use=False)
+                self._memory.count(prefetched_blocks=len(fetch.lease.slots))
             self._finish(fetch)
             self._launch_due()
             for key in self._waiters.keys() & fetch.keys:
@@ -390,4 +403,4 @@ class Prefetcher:
     def _count_ahead(self, fetch: _Fetch, sign: int) -> None:
         cursor, size_bytes = fetch.cursor, sign * fetch.reservation.payload_bytes
         cursor.ahead_bytes += size_bytes
-        self._ahead_bytes[cursor.awaited is not None] += size_bytes
+        self._ahead_bytes[max(cursor.urgency, _Urgency.GET)] += size_bytes

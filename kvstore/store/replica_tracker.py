@@ -160,6 +160,9 @@ class ReplicaTracker:
                 self._add_held(replica, listed),
                 _cost_per_byte(replica.profile),
                 change.told_blocks,
+                change.answer_tokens,
+                change.session,
+                packed.unpack_prompt(change),
             )
             # A block past the limit of held keys cannot be asked for when it is dropped, so ask
             # now.

@@ -19,7 +19,8 @@ from kvstore.store.views import PAGE_BYTES, Views, paged
 FORMAT = 2
 NAME = re.compile(
     r"(?P<time>[0-9]{16})-(?P<nonce>[0-9a-f]{16})(?:-(?P<blocks>[0-9]{1,8}))?"
-    r"(?P<v2>(?:-(?P<label>[0-9a-f]{16})-(?P<head>[0-9a-f]{32}))?-v2)?\.segment"
+    r"(?P<v2>(?:-(?P<label>[0-9a-f]{16})-(?P<head>[0-9a-f]{32})"
+    r"(?:-(?P<salt>[0-9a-f]{16})-(?P<expiry>[0-9a-f]{16}))?)?-v2)?\.segment"
 )
 
 _FORMAT_1_FIELDS = [
@@ -34,7 +35,7 @@ _FORMAT_1_FIELDS = [
 _FORMAT_2_FIELDS = [
     ("salt", "<u8"),
     ("expires_at_ms", "<u8"),
-    ("pinned_until_ms", "<u8"),
+    ("reserved", "<u8"),
     ("run", "<u4"),
     ("flags", "<u4"),
 ]
@@ -72,8 +73,10 @@ class Segment:
     number: int = 0
     slots: list[Numbers] = field(default_factory=list)
     dropped: bool = False
-    # The oldest label of each model that was ever written to it.
-    oldest_labels: dict[int, int] = field(default_factory=dict)
+    # The oldest label that was ever written to it, by model and salt.
+    oldest_labels: dict[tuple[int, int], int] = field(default_factory=dict)
+    # The headers of its records that have an expiry and have not been erased.
+    expiring: list[Headers] = field(default_factory=list)
     # It holds purged bytes, or nothing of use, and must be deleted.
     condemned: bool = False
     # Some of its records are EXPENDABLE.

@@ -6,14 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvstore.base.arrays import KEY, Flags, Numbers, Runs
-from kvstore.base.labels import Labels, Retention, models_of
+from kvstore.base.arrays import KEY, Flags, Numbers
+from kvstore.base.labels import Marks, Retention, models_of
+from kvstore.base.prompts import Prompt
 from kvstore.eviction.policy import Cause, Policy
 from kvstore.keys import KEY_BYTES
 from kvstore.store.activity import ActivityLog
-from kvstore.store.leases import LeasedRead, Reservation, check_sizes
+from kvstore.store.disk.tier import DiskTier
+from kvstore.store.disk_admission import DiskAdmission
+from kvstore.store.leases import LeasedRead, PutUse, Reservation, check_sizes
 from kvstore.store.lower_tier import LowerTier
 from kvstore.store.memory_tier import MemoryTier
+from kvstore.store.pins import Pins
 from kvstore.store.prefetch import Prefetcher
 from kvstore.store.replica_tracker import ReplicaTracker
 from kvstore.store.write_behind import WriteBehind
@@ -72,6 +76,12 @@ class TieredStore:
         self._writers = [
             WriteBehind(self.memory, arena, tier, tiers[:index]) for index, tier in enumerate(tiers)
         ]
+        self.disk = tiers[0] if tiers and isinstance(tiers[0], DiskTier) else None
+        self._admission = DiskAdmission(self.memory, self.disk) if self.disk else None
+        self.pins = Pins(self.memory, self.disk, self.retention.clock, self._write_to_disk)
+        # The blocks that purges have removed from memory and disk, and from the backing store.
+        self.purged_blocks = self.purged_backing_blocks = 0
+        self._removed_blocks = self._count_removed()
 
     def lookup(self, keys: bytes) -> int:
         """Returns how many leading blocks are stored, and starts to fetch those below memory."""
@@ -102,12 +112,33 @@ class TieredStore:
             self._prefetcher.prefetch(np.frombuffer(keys, KEY)[below].tobytes())
         return stored
 
+    def prefetch(self, keys: bytes) -> None:
+        """Starts to bring blocks into memory for a prompt that is expected soon."""
+        if self.tiers and not (in_memory := self.memory.holds(keys)).all():
+            self.tiers[-1].find(keys)
+            if (below := self.holds(keys) & ~in_memory).any():
+                wanted = np.frombuffer(keys, KEY)[below].tobytes()
+                self._prefetcher.prefetch(wanted, is_expected=True)
+
+    def prefetch_returning(self) -> None:
+        if self.tiers:
+            with self.memory.policy() as policy:
+                chains = policy.returning()
+            for keys in chains:
+                self.prefetch(keys)
+
     def holds(self, keys: bytes) -> Flags:
         """Returns whether each block is in any tier, without counting or fetching anything."""
         return self._sizes(keys).astype(np.bool_)
 
     def read(
-        self, keys: bytes, sizes: Numbers, lease_s: float, max_wait_s: float, reported: bool = False
+        self,
+        keys: bytes,
+        sizes: Numbers,
+        lease_s: float,
+        max_wait_s: float,
+        reported: bool = False,
+        prompt: Prompt | None = None,
     ) -> Generator[LeasedRead, None, None]:
         """Yields the leading stored blocks in windows, each of them leased in memory.
 
@@ -123,7 +154,7 @@ class TieredStore:
                 stored_sizes = self._sizes(keys)
             total = leading(stored_sizes)
             check_sizes(stored_sizes[:total], sizes)
-        read = self.memory.lease(keys, sizes, lease_s, reported)
+        read = self.memory.lease(keys, sizes, lease_s, reported, prompt)
         done = len(read.lease.slots)
         total = max(total, done)
         try:
@@ -151,6 +182,7 @@ class TieredStore:
                             sizes[done : done + wanted],
                             started + lease_s - time.monotonic(),
                             reported,
+                            prompt,
                         )
                         count = len(read.lease.slots)
                         if count or not wanted:
@@ -173,6 +205,7 @@ class TieredStore:
         lease_s: float,
         max_wait_s: float,
         client: int = 0,
+        use: PutUse | None = None,
     ) -> PendingPut:
         """Makes room in memory for the blocks that no tier has.
 
@@ -186,13 +219,17 @@ class TieredStore:
         self.replicas.expire()
         check_sizes(self._sizes(keys), sizes)
         if not self._writers:
-            reservation = self.memory.reserve(keys, sizes, parent, lease_s, None, client)
+            reservation = self.memory.reserve(keys, sizes, parent, lease_s, None, client, use)
             return PendingPut(reservation, sizes, reservation.capped)
         writer = self._writers[0]
+        if use and writer.tier.writable:  # Blocks reach a lower tier only through memory.
+            use = use._replace(may_decline=False)
         while True:
             finished_writes = writer.finished_writes
             stored_below = self._sizes_below(keys) != 0
-            reservation = self.memory.reserve(keys, sizes, parent, lease_s, stored_below, client)
+            reservation = self.memory.reserve(
+                keys, sizes, parent, lease_s, stored_below, client, use
+            )
             left_out = reservation.left_out
             resumable = reservation.capped or (
                 len(left_out) > 0
@@ -206,20 +243,21 @@ class TieredStore:
             # The reservation is empty. Ending it frees its lease for the next try.
             self.memory.commit(reservation, resumable=True)
 
-    def commit(
-        self, put: PendingPut, labels: Labels, runs: Runs, kind: "pb.PutKind.ValueType" = pb.NEW
-    ) -> int:
+    def commit(self, put: PendingPut, marks: Marks, kind: "pb.PutKind.ValueType" = pb.NEW) -> int:
         """Publishes a put's blocks, and returns how many leading ones are now stored in any tier.
 
-        The new blocks are queued for the lower tiers. Every offered key has a label and a run.
+        The new blocks are queued for the lower tiers. Every offered key has its marks.
         """
         reservation, new = put.reservation, put.reservation.positions
-        reservation.labels, reservation.ranked = labels[new], kind == pb.HANDED_OFF
-        reservation.runs = runs[new]
+        reservation.marks, reservation.ranked = marks[new], kind == pb.HANDED_OFF
         reservation.cause = _CAUSES.get(kind, Cause.MOVED)
-        reservation.unwritten = kind in _CAUSES and self._lower_tier_writable()
+        all_written = self._lower_tier_writable() and not (
+            self._admission and self._admission.is_choosy
+        )
+        reservation.unwritten = kind in _CAUSES and all_written
         if len(new) and self.replicas:
-            reservation.cost_per_byte = self.replicas.cost_per_byte(int(models_of(labels[:1])[0]))
+            model = int(models_of(marks["label"][:1])[0])
+            reservation.cost_per_byte = self.replicas.cost_per_byte(model)
         in_memory = self.memory.commit(reservation, put.resumable)
         count = self._leading_stored(reservation.keys, in_memory)
         if (self._writers or self.activity) and len(new):
@@ -227,8 +265,11 @@ class TieredStore:
             keys = chain[new + 1]
             parents = chain[np.zeros_like(new) if reservation.checkpoint else new]
             for writer in self._writers:
-                writer.add(
-                    keys, parents if kind in _CAUSES else np.zeros_like(keys), put.sizes[new]
+                self._queue(
+                    writer,
+                    keys,
+                    parents if kind in _CAUSES else np.zeros_like(keys),
+                    put.sizes[new],
                 )
             if self.activity and kind != pb.HOT_COPY:
                 self.activity.stored.add(keys.tobytes())
@@ -240,6 +281,13 @@ class TieredStore:
         self.memory.sweep()
         for tier in self.tiers:
             tier.sweep(purged)
+        # Reads remove purged blocks too, so the count begins where the last sweep ended.
+        before, self._removed_blocks = self._removed_blocks, self._count_removed()
+        if purged:
+            in_memory, on_disk, in_backing = (self._removed_blocks - before).tolist()
+            self.purged_blocks += max(in_memory, on_disk)
+            self.purged_backing_blocks += in_backing
+        self.pins.sweep()
         self.retention.swept_purges = purges
 
     @property
@@ -270,6 +318,7 @@ class TieredStore:
         self.replicas.expire()
         status = self.memory.status()
         status.MergeFrom(self.replicas.status())
+        status.MergeFrom(self.pins.status())
         return status
 
     def tier_statuses(self) -> list[pb.TierStatus]:
@@ -288,9 +337,29 @@ class TieredStore:
                 writer.add_last(keys, sizes)
         for writer in self._writers:
             writer.await_end()
+        self.pins.tend()
         self._prefetcher.close()
         for tier in self.tiers:
             tier.close()
+
+    def _count_removed(self) -> Numbers:
+        removed = {
+            each.name: each.removed_blocks for each in (tier.status() for tier in self.tiers)
+        }
+        in_memory = self.memory.status().removed_blocks
+        return np.array([in_memory, removed.get("disk", 0), removed.get("backing", 0)])
+
+    def _queue(
+        self, writer: WriteBehind, keys: np.ndarray, parents: np.ndarray, sizes: Numbers
+    ) -> None:
+        if self._admission and writer.tier is self.disk:
+            admitted, expendable = self._admission.admit(keys.tobytes(), sizes)
+            writer.add(keys[admitted], parents[admitted], sizes[admitted], expendable[admitted])
+        else:
+            writer.add(keys, parents, sizes)
+
+    def _write_to_disk(self, keys: np.ndarray, sizes: Numbers) -> None:
+        self._writers[0].add(keys, np.zeros_like(keys), sizes)
 
     def _lower_tier_writable(self) -> bool:
         return bool(self.tiers) and self.tiers[0].writable
@@ -329,4 +398,6 @@ class TieredStore:
             if (wanted := writer.tier.wants(used)).any() and writer.tier.writable:
                 parent = some_keys(keys, first - 1, 1) if first else bytes(KEY_BYTES)
                 chain = np.frombuffer(parent + used, KEY)
-                writer.add(chain[1:][wanted], chain[:-1][wanted], sizes[first:][:count][wanted])
+                self._queue(
+                    writer, chain[1:][wanted], chain[:-1][wanted], sizes[first:][:count][wanted]
+                )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.base.arrays import KEY, Numbers
+from kvstore.base.arrays import KEY, Flags, Numbers
 from kvstore.base.background import keep_running
 from kvstore.base.limits import MAX_KEYS_PER_CALL
 from kvstore.store import segment as seg
@@ -18,7 +18,7 @@ from kvstore.store.block_copies import copy_blocks
 from kvstore.store.leases import LeasedRead
 from kvstore.store.lower_tier import LowerTier, WriteOutcome
 from kvstore.store.memory_tier import MemoryTier
-from kvstore.store.segment import HEADER, Headers
+from kvstore.store.segment import EXPENDABLE, HEADER, Headers
 from kvstore.wire import shard_pb2 as pb
 
 MAX_BACKLOG_BLOCKS = MAX_KEYS_PER_CALL
@@ -64,15 +64,25 @@ class WriteBehind:
         self._backlog_since = 0.0
         # The keys that are in the backlog or are being written.
         self._pending: set[bytes] = set()
+        self._expendable: set[bytes] = set()
         self._ending = self._ended = False
         for _ in range(tier.writers):
             keep_running("write", self._write_loop)
 
-    def add(self, keys: NDArray[np.void], parents: NDArray[np.void], sizes: Numbers) -> None:
+    def add(
+        self,
+        keys: NDArray[np.void],
+        parents: NDArray[np.void],
+        sizes: Numbers,
+        expendable: Flags | None = None,
+    ) -> None:
+        """An `expendable` block is written, but is the first to go unless it is read."""
         with self._lock:
             if not self._ending:
                 room = max(MAX_BACKLOG_BLOCKS - len(self._backlog), 0)
                 self._queue(keys[:room], parents[:room], sizes[:room])
+                if expendable is not None:
+                    self._expendable.update(keys[:room][expendable[:room]].tolist())
                 if len(keys) > room:
                     self.tier.counts.add(dropped_blocks=len(keys) - room)
 
@@ -165,6 +175,8 @@ class WriteBehind:
             headers = np.zeros(len(keys), HEADER)
             headers["key"] = np.frombuffer(b"".join(keys), KEY)
             headers["parent"] = np.frombuffer(b"".join(parents), KEY)
+            if self._expendable:
+                headers["flags"] = [EXPENDABLE * (key in self._expendable) for key in keys]
             headers = headers[self.tier.wants(headers["key"].tobytes())]
             # Announcing and leasing under the lock keeps batches in order, so parents come first.
             self.tier.expect(headers)
@@ -207,6 +219,7 @@ class WriteBehind:
     def _finish(self, keys: list[bytes], retry: Headers) -> None:
         with self._lock:
             self._pending.difference_update(keys)
+            self._expendable.difference_update(keys)
             self._queue(retry["key"], retry["parent"], seg.sizes_of(retry))
             self._backlog.rotate(len(retry))  # They keep their place at the front.
             self.finished_writes += 1

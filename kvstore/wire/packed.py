@@ -1,15 +1,20 @@
 """The packed fields of frames, checked as they are read."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 
 from kvstore.base.arrays import Extents, Flags, Numbers, Runs
 from kvstore.base.limits import MAX_BLOCK_BYTES, MAX_KEYS_PER_CALL
+from kvstore.base.prompts import MAX_TURNS, Origin, Prompt
 from kvstore.keys import KEY_BYTES
 from kvstore.wire import _keys
+from kvstore.wire import shard_pb2 as pb
 
 _ARENA_BITS = 48
+_MAX_LOG_GAP = 64
+_PROMPT_FIELDS = attrgetter(*Prompt._fields)
 
 
 class ProtocolError(ConnectionError):
@@ -88,6 +93,25 @@ def unpack_chain_positions(positions: bytes, key_count: int) -> Numbers:
     if len(numbers) != key_count or (numbers[1:] < numbers[:-1]).any():
         raise ProtocolError(f"positions are not the places of {key_count} keys, in order")
     return numbers
+
+
+def pack_prompt(prompt: Prompt | None) -> pb.Prompt | None:
+    if not prompt:
+        return None
+    fields = prompt._asdict()
+    for name in ("blocks", "matched_blocks"):
+        fields[name] = min(max(fields[name], 0), MAX_KEYS_PER_CALL)
+    return pb.Prompt(**fields)
+
+
+def unpack_prompt(message: pb.Probed | pb.Change | pb.Lease | pb.Reserve) -> Prompt | None:
+    """A prompt is only advice, so one that makes no sense is passed over."""
+    if not message.HasField("prompt"):
+        return None
+    prompt = Prompt(*_PROMPT_FIELDS(message.prompt))
+    counts_fit = max(prompt.forks, prompt.turns) <= MAX_TURNS and prompt.origin < len(Origin)
+    lengths_fit = max(prompt.blocks, prompt.matched_blocks) <= MAX_KEYS_PER_CALL
+    return prompt if counts_fit and lengths_fit and abs(prompt.log_gap) < _MAX_LOG_GAP else None
 
 
 def pack_extents(extents: Extents) -> bytes:

@@ -124,6 +124,7 @@ class SignInReply(google.protobuf.message.Message):
     SHM_SOCKET_FIELD_NUMBER: builtins.int
     TOPOLOGY_FIELD_NUMBER: builtins.int
     RDMA_FIELD_NUMBER: builtins.int
+    RETAINS_FIELD_NUMBER: builtins.int
     ticket: builtins.bytes
     """The client sends the ticket in every Hello. It is new each time a shard starts, so a client can
     never apply one shard's extents to another's arena. Each tenant has its own. It is empty if
@@ -137,6 +138,8 @@ class SignInReply(google.protobuf.message.Message):
     """
     rdma: builtins.bool
     """The shard takes UCX clients, and has an RDMA device to do it with."""
+    retains: builtins.bool
+    """The shard knows Pin, and the salts and expiry of a Reserve."""
     @property
     def topology(self) -> global___Topology: ...
     def __init__(
@@ -147,9 +150,10 @@ class SignInReply(google.protobuf.message.Message):
         shm_socket: builtins.str = ...,
         topology: global___Topology | None = ...,
         rdma: builtins.bool = ...,
+        retains: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["topology", b"topology"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["frames_port", b"frames_port", "rdma", b"rdma", "shm_socket", b"shm_socket", "ticket", b"ticket", "topology", b"topology"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frames_port", b"frames_port", "rdma", b"rdma", "retains", b"retains", "shm_socket", b"shm_socket", "ticket", b"ticket", "topology", b"topology"]) -> None: ...
 
 global___SignInReply = SignInReply
 
@@ -353,6 +357,9 @@ class Registration(google.protobuf.message.Message):
     PLACES_RUNS_FIELD_NUMBER: builtins.int
     SPARE_FIELD_NUMBER: builtins.int
     LATEST_LABEL_MS_FIELD_NUMBER: builtins.int
+    RETAINS_FIELD_NUMBER: builtins.int
+    PURGED_BLOCKS_FIELD_NUMBER: builtins.int
+    PURGED_BACKING_BLOCKS_FIELD_NUMBER: builtins.int
     id: builtins.str
     address: builtins.str
     zone: builtins.str
@@ -373,6 +380,11 @@ class Registration(google.protobuf.message.Message):
     """The shard has a disk, and both sends and keeps spare copies."""
     latest_label_ms: builtins.int
     """No label on the shard was later than this at `seen_at_ms`. It is by the shard's own clock."""
+    retains: builtins.bool
+    """As in SignInReply. Without it, the shard ignores a purge by salt."""
+    purged_blocks: builtins.int
+    """The blocks that purges have removed from its memory and disk, and from the backing store."""
+    purged_backing_blocks: builtins.int
     @property
     def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Each tenant's bytes of memory and disk on this shard. A shard without --tenants has one tenant,
@@ -397,8 +409,11 @@ class Registration(google.protobuf.message.Message):
         places_runs: builtins.bool = ...,
         spare: builtins.bool = ...,
         latest_label_ms: builtins.int = ...,
+        retains: builtins.bool = ...,
+        purged_blocks: builtins.int = ...,
+        purged_backing_blocks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "copies", b"copies", "erasing", b"erasing", "id", b"id", "latest_label_ms", b"latest_label_ms", "places_runs", b"places_runs", "purged_as_of_ms", b"purged_as_of_ms", "region", b"region", "seen_at_ms", b"seen_at_ms", "settled_digest", b"settled_digest", "spare", b"spare", "started_at_ms", b"started_at_ms", "state", b"state", "weights", b"weights", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "copies", b"copies", "erasing", b"erasing", "id", b"id", "latest_label_ms", b"latest_label_ms", "places_runs", b"places_runs", "purged_as_of_ms", b"purged_as_of_ms", "purged_backing_blocks", b"purged_backing_blocks", "purged_blocks", b"purged_blocks", "region", b"region", "retains", b"retains", "seen_at_ms", b"seen_at_ms", "settled_digest", b"settled_digest", "spare", b"spare", "started_at_ms", b"started_at_ms", "state", b"state", "weights", b"weights", "zone", b"zone"]) -> None: ...
 
 global___Registration = Registration
 
@@ -460,18 +475,24 @@ class PurgeRequest(google.protobuf.message.Message):
     TOKEN_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
+    SALT_FIELD_NUMBER: builtins.int
     token: builtins.str
     tenant: builtins.str
-    """An empty tenant means every tenant, and an empty model means every model."""
+    """An empty tenant means every tenant, and an empty model means every model. A model that the
+    cluster has never seen is refused.
+    """
     model: builtins.str
+    salt: builtins.int
+    """The salt's hash, as in Reserve. It takes the place of `model`."""
     def __init__(
         self,
         *,
         token: builtins.str = ...,
         tenant: builtins.str = ...,
         model: builtins.str = ...,
+        salt: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "tenant", b"tenant", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "salt", b"salt", "tenant", b"tenant", "token", b"token"]) -> None: ...
 
 global___PurgeRequest = PurgeRequest
 
@@ -485,10 +506,11 @@ class PurgeReply(google.protobuf.message.Message):
     SHARED_FIELD_NUMBER: builtins.int
     REMOVED_BLOCKS_FIELD_NUMBER: builtins.int
     UNRECORDED_FIELD_NUMBER: builtins.int
+    OUTDATED_FIELD_NUMBER: builtins.int
     shared: builtins.bool
     """If false, Redis was out of reach and only this shard knows so far."""
     removed_blocks: builtins.int
-    """The most blocks that one tier of the called shard lost. A misspelt model gives 0."""
+    """The blocks that the shards have removed so far. One in several tiers of a shard counts once."""
     unrecorded: builtins.bool
     """The backing store may still have purged blocks, and the shard would forget the purge if it
     restarted now, because neither a disk nor Redis has the record.
@@ -503,6 +525,10 @@ class PurgeReply(google.protobuf.message.Message):
     def erasing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def absent(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def outdated(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The shards that know no salts, and have kept the blocks of this one."""
+
     def __init__(
         self,
         *,
@@ -512,8 +538,9 @@ class PurgeReply(google.protobuf.message.Message):
         shared: builtins.bool = ...,
         removed_blocks: builtins.int = ...,
         unrecorded: builtins.bool = ...,
+        outdated: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["absent", b"absent", "done", b"done", "erasing", b"erasing", "removed_blocks", b"removed_blocks", "shared", b"shared", "unrecorded", b"unrecorded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["absent", b"absent", "done", b"done", "erasing", b"erasing", "outdated", b"outdated", "removed_blocks", b"removed_blocks", "shared", b"shared", "unrecorded", b"unrecorded"]) -> None: ...
 
 global___PurgeReply = PurgeReply
 
@@ -671,6 +698,12 @@ class PoolStatus(google.protobuf.message.Message):
     REPLICAS_FIELD_NUMBER: builtins.int
     HELD_BLOCKS_FIELD_NUMBER: builtins.int
     RECALLED_BLOCKS_FIELD_NUMBER: builtins.int
+    PINNED_BLOCKS_FIELD_NUMBER: builtins.int
+    PINNED_BYTES_FIELD_NUMBER: builtins.int
+    MAX_PINNED_BYTES_FIELD_NUMBER: builtins.int
+    REFUSED_PIN_BLOCKS_FIELD_NUMBER: builtins.int
+    DECLINED_BLOCKS_FIELD_NUMBER: builtins.int
+    PREFETCHED_BLOCKS_FIELD_NUMBER: builtins.int
     capacity_bytes: builtins.int
     """free_bytes + used_bytes = capacity_bytes, always."""
     free_bytes: builtins.int
@@ -704,6 +737,16 @@ class PoolStatus(google.protobuf.message.Message):
     held_blocks: builtins.int
     recalled_blocks: builtins.int
     """Blocks that the shard asked a replica to put when it dropped them, since the start."""
+    pinned_blocks: builtins.int
+    """What is pinned in any tier now, and the bound on that."""
+    pinned_bytes: builtins.int
+    max_pinned_bytes: builtins.int
+    refused_pin_blocks: builtins.int
+    """Stored blocks that a pin left out because of that bound, since the start."""
+    declined_blocks: builtins.int
+    """Offered by a put, and worth less than the blocks that they would have evicted."""
+    prefetched_blocks: builtins.int
+    """Fetched into memory for a prefetch, or because their session was about to return."""
     def __init__(
         self,
         *,
@@ -731,8 +774,14 @@ class PoolStatus(google.protobuf.message.Message):
         replicas: builtins.int = ...,
         held_blocks: builtins.int = ...,
         recalled_blocks: builtins.int = ...,
+        pinned_blocks: builtins.int = ...,
+        pinned_bytes: builtins.int = ...,
+        max_pinned_bytes: builtins.int = ...,
+        refused_pin_blocks: builtins.int = ...,
+        declined_blocks: builtins.int = ...,
+        prefetched_blocks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aborted_reservations", b"aborted_reservations", "blocks", b"blocks", "capacity_bytes", b"capacity_bytes", "dropped_blocks", b"dropped_blocks", "duplicate_blocks", b"duplicate_blocks", "evicted_blocks", b"evicted_blocks", "expired_leases", b"expired_leases", "free_bytes", b"free_bytes", "get_hit_blocks", b"get_hit_blocks", "get_miss_blocks", b"get_miss_blocks", "held_blocks", b"held_blocks", "leases", b"leases", "lookup_hit_blocks", b"lookup_hit_blocks", "lookup_miss_blocks", b"lookup_miss_blocks", "payload_bytes", b"payload_bytes", "read_bytes", b"read_bytes", "recalled_blocks", b"recalled_blocks", "removed_blocks", b"removed_blocks", "replicas", b"replicas", "reservations", b"reservations", "reserved_bytes", b"reserved_bytes", "stored_blocks", b"stored_blocks", "used_bytes", b"used_bytes", "written_bytes", b"written_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aborted_reservations", b"aborted_reservations", "blocks", b"blocks", "capacity_bytes", b"capacity_bytes", "declined_blocks", b"declined_blocks", "dropped_blocks", b"dropped_blocks", "duplicate_blocks", b"duplicate_blocks", "evicted_blocks", b"evicted_blocks", "expired_leases", b"expired_leases", "free_bytes", b"free_bytes", "get_hit_blocks", b"get_hit_blocks", "get_miss_blocks", b"get_miss_blocks", "held_blocks", b"held_blocks", "leases", b"leases", "lookup_hit_blocks", b"lookup_hit_blocks", "lookup_miss_blocks", b"lookup_miss_blocks", "max_pinned_bytes", b"max_pinned_bytes", "payload_bytes", b"payload_bytes", "pinned_blocks", b"pinned_blocks", "pinned_bytes", b"pinned_bytes", "prefetched_blocks", b"prefetched_blocks", "read_bytes", b"read_bytes", "recalled_blocks", b"recalled_blocks", "refused_pin_blocks", b"refused_pin_blocks", "removed_blocks", b"removed_blocks", "replicas", b"replicas", "reservations", b"reservations", "reserved_bytes", b"reserved_bytes", "stored_blocks", b"stored_blocks", "used_bytes", b"used_bytes", "written_bytes", b"written_bytes"]) -> None: ...
 
 global___PoolStatus = PoolStatus
 
@@ -870,6 +919,7 @@ class Request(google.protobuf.message.Message):
       lookup   LookupRequest -> LookupReply; in a cluster, Probe -> Probed
       report   Report -> Reported
       score    Locate -> Located
+      pin      Pin -> Pinned
       get      Lease -> Leased, the payload, Release -> Released
       put      Reserve -> Reserved, the payload, Commit -> Committed
 
@@ -898,6 +948,7 @@ class Request(google.protobuf.message.Message):
     PROBE_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     LOCATE_FIELD_NUMBER: builtins.int
+    PIN_FIELD_NUMBER: builtins.int
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -920,6 +971,8 @@ class Request(google.protobuf.message.Message):
     def report(self) -> global___Report: ...
     @property
     def locate(self) -> global___Locate: ...
+    @property
+    def pin(self) -> global___Pin: ...
     def __init__(
         self,
         *,
@@ -934,10 +987,11 @@ class Request(google.protobuf.message.Message):
         probe: global___Probe | None = ...,
         report: global___Report | None = ...,
         locate: global___Locate | None = ...,
+        pin: global___Pin | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["commit", b"commit", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "lease", b"lease", "locate", b"locate", "lookup", b"lookup", "map_arena", b"map_arena", "probe", b"probe", "release", b"release", "report", b"report", "reserve", b"reserve"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["commit", b"commit", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "lease", b"lease", "locate", b"locate", "lookup", b"lookup", "map_arena", b"map_arena", "probe", b"probe", "release", b"release", "report", b"report", "reserve", b"reserve"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "lookup", "lease", "release", "reserve", "commit", "map_arena", "heartbeat", "probe", "report", "locate"] | None: ...
+    def HasField(self, field_name: typing.Literal["commit", b"commit", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "lease", b"lease", "locate", b"locate", "lookup", b"lookup", "map_arena", b"map_arena", "pin", b"pin", "probe", b"probe", "release", b"release", "report", b"report", "reserve", b"reserve"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["commit", b"commit", "heartbeat", b"heartbeat", "hello", b"hello", "kind", b"kind", "lease", b"lease", "locate", b"locate", "lookup", b"lookup", "map_arena", b"map_arena", "pin", b"pin", "probe", b"probe", "release", b"release", "report", b"report", "reserve", b"reserve"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "lookup", "lease", "release", "reserve", "commit", "map_arena", "heartbeat", "probe", "report", "locate", "pin"] | None: ...
 
 global___Request = Request
 
@@ -957,6 +1011,7 @@ class Reply(google.protobuf.message.Message):
     REPORTED_FIELD_NUMBER: builtins.int
     LOCATED_FIELD_NUMBER: builtins.int
     REMOTE_KEY_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -981,6 +1036,8 @@ class Reply(google.protobuf.message.Message):
     def located(self) -> global___Located: ...
     @property
     def remote_key(self) -> global___RemoteKey: ...
+    @property
+    def pinned(self) -> global___Pinned: ...
     def __init__(
         self,
         *,
@@ -996,10 +1053,11 @@ class Reply(google.protobuf.message.Message):
         reported: global___Reported | None = ...,
         located: global___Located | None = ...,
         remote_key: global___RemoteKey | None = ...,
+        pinned: global___Pinned | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["committed", b"committed", "kind", b"kind", "leased", b"leased", "located", b"located", "lookup", b"lookup", "news", b"news", "probed", b"probed", "refusal", b"refusal", "released", b"released", "remote_key", b"remote_key", "reported", b"reported", "reserved", b"reserved", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["committed", b"committed", "kind", b"kind", "leased", b"leased", "located", b"located", "lookup", b"lookup", "news", b"news", "probed", b"probed", "refusal", b"refusal", "released", b"released", "remote_key", b"remote_key", "reported", b"reported", "reserved", b"reserved", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "lookup", "leased", "released", "reserved", "committed", "refusal", "news", "probed", "reported", "located", "remote_key"] | None: ...
+    def HasField(self, field_name: typing.Literal["committed", b"committed", "kind", b"kind", "leased", b"leased", "located", b"located", "lookup", b"lookup", "news", b"news", "pinned", b"pinned", "probed", b"probed", "refusal", b"refusal", "released", b"released", "remote_key", b"remote_key", "reported", b"reported", "reserved", b"reserved", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["committed", b"committed", "kind", b"kind", "leased", b"leased", "located", b"located", "lookup", b"lookup", "news", b"news", "pinned", b"pinned", "probed", b"probed", "refusal", b"refusal", "released", b"released", "remote_key", b"remote_key", "reported", b"reported", "reserved", b"reserved", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "lookup", "leased", "released", "reserved", "committed", "refusal", "news", "probed", "reported", "located", "remote_key", "pinned"] | None: ...
 
 global___Reply = Reply
 
@@ -1185,6 +1243,9 @@ class Probe(google.protobuf.message.Message):
     KEYS_FIELD_NUMBER: builtins.int
     OTHER_KEYS_FIELD_NUMBER: builtins.int
     WERE_READ_FIELD_NUMBER: builtins.int
+    RECOGNIZE_FIELD_NUMBER: builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
+    PREFETCH_FIELD_NUMBER: builtins.int
     keys: builtins.bytes
     """The keys whose first owner this shard is. They are counted as a lookup, and fetched into
     memory. `other_keys` are only checked.
@@ -1192,14 +1253,22 @@ class Probe(google.protobuf.message.Message):
     other_keys: builtins.bytes
     were_read: builtins.bool
     """Set by another shard: `other_keys` were read there, so their copies here count as used."""
+    recognize: builtins.bool
+    """Asks what the shard remembers of the prompt that `keys`, or else `other_keys`, are part of."""
+    session: builtins.int
+    prefetch: builtins.bool
+    """`keys` are fetched into memory to stay there, and are not counted as a lookup."""
     def __init__(
         self,
         *,
         keys: builtins.bytes = ...,
         other_keys: builtins.bytes = ...,
         were_read: builtins.bool = ...,
+        recognize: builtins.bool = ...,
+        session: builtins.int = ...,
+        prefetch: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["keys", b"keys", "other_keys", b"other_keys", "were_read", b"were_read"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["keys", b"keys", "other_keys", b"other_keys", "prefetch", b"prefetch", "recognize", b"recognize", "session", b"session", "were_read", b"were_read"]) -> None: ...
 
 global___Probe = Probe
 
@@ -1208,16 +1277,106 @@ class Probed(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PRESENT_FIELD_NUMBER: builtins.int
+    KNOWN_KEYS_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
     present: builtins.bytes
     """A byte for each of `keys` and then of `other_keys`, which is 1 if the block is stored."""
+    known_keys: builtins.int
+    """For `recognize`: how many keys lead up to the deepest one that the shard has seen before, and
+    what that says of the prompt.
+    """
+    @property
+    def prompt(self) -> global___Prompt: ...
     def __init__(
         self,
         *,
         present: builtins.bytes = ...,
+        known_keys: builtins.int = ...,
+        prompt: global___Prompt | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["present", b"present"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["prompt", b"prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["known_keys", b"known_keys", "present", b"present", "prompt", b"prompt"]) -> None: ...
 
 global___Probed = Probed
+
+@typing.final
+class Prompt(google.protobuf.message.Message):
+    """What eviction knows of a whole prompt. In a cluster, the client takes it from the shard that knows
+    the deepest block, and passes it to the others. kvstore/base/prompts.py explains the fields.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: builtins.int
+    MATCHED_BLOCKS_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
+    FORKS_FIELD_NUMBER: builtins.int
+    TURNS_FIELD_NUMBER: builtins.int
+    LOG_GAP_FIELD_NUMBER: builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
+    blocks: builtins.int
+    matched_blocks: builtins.int
+    origin: builtins.int
+    forks: builtins.int
+    turns: builtins.int
+    log_gap: builtins.float
+    session: builtins.int
+    def __init__(
+        self,
+        *,
+        blocks: builtins.int = ...,
+        matched_blocks: builtins.int = ...,
+        origin: builtins.int = ...,
+        forks: builtins.int = ...,
+        turns: builtins.int = ...,
+        log_gap: builtins.float = ...,
+        session: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "forks", b"forks", "log_gap", b"log_gap", "matched_blocks", b"matched_blocks", "origin", b"origin", "session", b"session", "turns", b"turns"]) -> None: ...
+
+global___Prompt = Prompt
+
+@typing.final
+class Pin(google.protobuf.message.Message):
+    """Keeps the leading stored blocks from eviction for `lasts_ms`. With 0, it ends the pins that have
+    this name, or if there are none, those that are named by any of the keys.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: builtins.int
+    LASTS_MS_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    keys: builtins.bytes
+    lasts_ms: builtins.int
+    name: builtins.bytes
+    """16 bytes. By default this is the last key of the whole chain, on whichever shard that lies."""
+    def __init__(
+        self,
+        *,
+        keys: builtins.bytes = ...,
+        lasts_ms: builtins.int = ...,
+        name: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["keys", b"keys", "lasts_ms", b"lasts_ms", "name", b"name"]) -> None: ...
+
+global___Pin = Pin
+
+@typing.final
+class Pinned(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    """How many leading keys are now pinned for that long."""
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count"]) -> None: ...
+
+global___Pinned = Pinned
 
 @typing.final
 class Report(google.protobuf.message.Message):
@@ -1274,6 +1433,7 @@ class Profile(google.protobuf.message.Message):
     QUEUED_TOKENS_FIELD_NUMBER: builtins.int
     MODEL_TAG_FIELD_NUMBER: builtins.int
     AGE_S_FIELD_NUMBER: builtins.int
+    MODEL_NAMES_FIELD_NUMBER: builtins.int
     name: builtins.str
     model: builtins.str
     """The replica's Namespace, unless block_tokens is 0, and the names of the parts that it stores
@@ -1294,6 +1454,10 @@ class Profile(google.protobuf.message.Message):
     """Set by the shard: the time since the report."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def model_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names by which a purge may call that model."""
+
     def __init__(
         self,
         *,
@@ -1309,8 +1473,9 @@ class Profile(google.protobuf.message.Message):
         queued_tokens: builtins.int = ...,
         model_tag: builtins.int = ...,
         age_s: builtins.float = ...,
+        model_names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age_s", b"age_s", "block_bytes", b"block_bytes", "block_tokens", b"block_tokens", "layout", b"layout", "load_s_per_token", b"load_s_per_token", "model", b"model", "model_tag", b"model_tag", "name", b"name", "parts", b"parts", "prefill_s_per_token", b"prefill_s_per_token", "queued_tokens", b"queued_tokens", "revision", b"revision"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_s", b"age_s", "block_bytes", b"block_bytes", "block_tokens", b"block_tokens", "layout", b"layout", "load_s_per_token", b"load_s_per_token", "model", b"model", "model_names", b"model_names", "model_tag", b"model_tag", "name", b"name", "parts", b"parts", "prefill_s_per_token", b"prefill_s_per_token", "queued_tokens", b"queued_tokens", "revision", b"revision"]) -> None: ...
 
 global___Profile = Profile
 
@@ -1346,6 +1511,9 @@ class Change(google.protobuf.message.Message):
     LOCAL_BLOCKS_FIELD_NUMBER: builtins.int
     REUSED_BLOCKS_FIELD_NUMBER: builtins.int
     TOLD_BLOCKS_FIELD_NUMBER: builtins.int
+    ANSWER_TOKENS_FIELD_NUMBER: builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
     kind: global___Change.Kind.ValueType
     keys: builtins.bytes
     positions: builtins.bytes
@@ -1358,6 +1526,11 @@ class Change(google.protobuf.message.Message):
     reused_blocks: builtins.int
     told_blocks: builtins.int
     """Leading blocks that were reported for the same prompt before it grew."""
+    answer_tokens: builtins.int
+    session: builtins.int
+    """A hash of the engine's id for the session, or 0."""
+    @property
+    def prompt(self) -> global___Prompt: ...
     def __init__(
         self,
         *,
@@ -1368,8 +1541,12 @@ class Change(google.protobuf.message.Message):
         local_blocks: builtins.int = ...,
         reused_blocks: builtins.int = ...,
         told_blocks: builtins.int = ...,
+        answer_tokens: builtins.int = ...,
+        session: builtins.int = ...,
+        prompt: global___Prompt | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chain_blocks", b"chain_blocks", "keys", b"keys", "kind", b"kind", "local_blocks", b"local_blocks", "positions", b"positions", "reused_blocks", b"reused_blocks", "told_blocks", b"told_blocks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["prompt", b"prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer_tokens", b"answer_tokens", "chain_blocks", b"chain_blocks", "keys", b"keys", "kind", b"kind", "local_blocks", b"local_blocks", "positions", b"positions", "prompt", b"prompt", "reused_blocks", b"reused_blocks", "session", b"session", "told_blocks", b"told_blocks"]) -> None: ...
 
 global___Change = Change
 
@@ -1457,6 +1634,7 @@ class Lease(google.protobuf.message.Message):
     LEASE_MS_FIELD_NUMBER: builtins.int
     PATIENCE_MS_FIELD_NUMBER: builtins.int
     REPORTED_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
     keys: builtins.bytes
     sizes: builtins.bytes
     """The sizes of the reader's buffers, which must equal those of the stored blocks."""
@@ -1468,6 +1646,8 @@ class Lease(google.protobuf.message.Message):
     """
     reported: builtins.bool
     """A Report tells of this prompt, so the read does not count as a second use."""
+    @property
+    def prompt(self) -> global___Prompt: ...
     def __init__(
         self,
         *,
@@ -1476,8 +1656,10 @@ class Lease(google.protobuf.message.Message):
         lease_ms: builtins.int = ...,
         patience_ms: builtins.int = ...,
         reported: builtins.bool = ...,
+        prompt: global___Prompt | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["keys", b"keys", "lease_ms", b"lease_ms", "patience_ms", b"patience_ms", "reported", b"reported", "sizes", b"sizes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["prompt", b"prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["keys", b"keys", "lease_ms", b"lease_ms", "patience_ms", b"patience_ms", "prompt", b"prompt", "reported", b"reported", "sizes", b"sizes"]) -> None: ...
 
 global___Lease = Lease
 
@@ -1576,6 +1758,15 @@ class Reserve(google.protobuf.message.Message):
     CHECKPOINT_FIELD_NUMBER: builtins.int
     RUNS_FIELD_NUMBER: builtins.int
     DESTINATION_FIELD_NUMBER: builtins.int
+    SALT_FIELD_NUMBER: builtins.int
+    TTL_MS_FIELD_NUMBER: builtins.int
+    AGE_MS_FIELD_NUMBER: builtins.int
+    SALTS_FIELD_NUMBER: builtins.int
+    EXPIRIES_FIELD_NUMBER: builtins.int
+    MAY_DECLINE_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
+    CHAIN_POSITIONS_FIELD_NUMBER: builtins.int
+    MODEL_NAME_FIELD_NUMBER: builtins.int
     keys: builtins.bytes
     sizes: builtins.bytes
     parent: builtins.bytes
@@ -1602,6 +1793,24 @@ class Reserve(google.protobuf.message.Message):
     """Empty if every block is placed by its key."""
     destination: global___Destination.ValueType
     """Set by another shard, over TCP. A shard without a disk takes the blocks into memory anyway."""
+    salt: builtins.int
+    """The hash of the blocks' salt, which docs/format.md describes, or 0."""
+    ttl_ms: builtins.int
+    """The blocks are erased after this long, unless it is 0."""
+    age_ms: builtins.int
+    """The engine last used the blocks this long ago, so a purge since then refuses them."""
+    salts: builtins.bytes
+    """Set by another shard instead of those three: a uint64 of each for every block."""
+    expiries: builtins.bytes
+    may_decline: builtins.bool
+    """The shard may leave out blocks that are worth less than those that they would evict."""
+    chain_positions: builtins.bytes
+    model_name: builtins.str
+    """The name that `model` is the hash of, if it has at most 512 bytes."""
+    @property
+    def prompt(self) -> global___Prompt:
+        """With a prompt, `chain_positions` has a uint32 for each key, which is its place in the chain."""
+
     def __init__(
         self,
         *,
@@ -1616,8 +1825,18 @@ class Reserve(google.protobuf.message.Message):
         checkpoint: builtins.bool = ...,
         runs: builtins.bytes = ...,
         destination: global___Destination.ValueType = ...,
+        salt: builtins.int = ...,
+        ttl_ms: builtins.int = ...,
+        age_ms: builtins.int = ...,
+        salts: builtins.bytes = ...,
+        expiries: builtins.bytes = ...,
+        may_decline: builtins.bool = ...,
+        prompt: global___Prompt | None = ...,
+        chain_positions: builtins.bytes = ...,
+        model_name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "destination", b"destination", "keys", b"keys", "kind", b"kind", "labels", b"labels", "lease_ms", b"lease_ms", "model", b"model", "parent", b"parent", "patience_ms", b"patience_ms", "runs", b"runs", "sizes", b"sizes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["prompt", b"prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["age_ms", b"age_ms", "chain_positions", b"chain_positions", "checkpoint", b"checkpoint", "destination", b"destination", "expiries", b"expiries", "keys", b"keys", "kind", b"kind", "labels", b"labels", "lease_ms", b"lease_ms", "may_decline", b"may_decline", "model", b"model", "model_name", b"model_name", "parent", b"parent", "patience_ms", b"patience_ms", "prompt", b"prompt", "runs", b"runs", "salt", b"salt", "salts", b"salts", "sizes", b"sizes", "ttl_ms", b"ttl_ms"]) -> None: ...
 
 global___Reserve = Reserve
 
@@ -1630,6 +1849,7 @@ class Reserved(google.protobuf.message.Message):
     COUNT_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
     MISMATCH_FIELD_NUMBER: builtins.int
+    DECLINED_FIELD_NUMBER: builtins.int
     positions: builtins.bytes
     """The blocks to write: the leading missing ones that there is room for."""
     extents: builtins.bytes
@@ -1637,6 +1857,8 @@ class Reserved(google.protobuf.message.Message):
     """When there is nothing to write: how many leading keys are stored."""
     more: builtins.bool
     """Blocks were left out, and a Reserve for the rest of the chain should find room for more."""
+    declined: builtins.bool
+    """The blocks that were left out were declined, which is no sign of trouble."""
     @property
     def mismatch(self) -> global___SizeMismatch:
         """Set instead of the others when a client offers a stored key with another size."""
@@ -1649,9 +1871,10 @@ class Reserved(google.protobuf.message.Message):
         count: builtins.int = ...,
         more: builtins.bool = ...,
         mismatch: global___SizeMismatch | None = ...,
+        declined: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["mismatch", b"mismatch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "extents", b"extents", "mismatch", b"mismatch", "more", b"more", "positions", b"positions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "declined", b"declined", "extents", b"extents", "mismatch", b"mismatch", "more", b"more", "positions", b"positions"]) -> None: ...
 
 global___Reserved = Reserved
 

@@ -61,6 +61,11 @@ class ShardStub(object):
                 request_serializer=kvstore_dot_wire_dot_shard__pb2.PurgeRequest.SerializeToString,
                 response_deserializer=kvstore_dot_wire_dot_shard__pb2.PurgeReply.FromString,
                 _registered_method=True)
+        self.PurgeSalt = channel.unary_unary(
+                '/kvstore.v1.Shard/PurgeSalt',
+                request_serializer=kvstore_dot_wire_dot_shard__pb2.PurgeRequest.SerializeToString,
+                response_deserializer=kvstore_dot_wire_dot_shard__pb2.PurgeReply.FromString,
+                _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/kvstore.v1.Shard/Drain',
                 request_serializer=kvstore_dot_wire_dot_shard__pb2.DrainRequest.SerializeToString,
@@ -102,8 +107,16 @@ class ShardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Purge(self, request, context):
-        """Purge and Drain need the admin token. If the shard has no token of any kind, they need a caller
+        """The rest need the admin token. If the shard has no token of any kind, they need a caller
         on the shard's own host.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PurgeSalt(self, request, context):
+        """Purges by `salt`. It is a call of its own, because a shard that knows no salts would ignore
+        that field and purge everything.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -141,6 +154,11 @@ def add_ShardServicer_to_server(servicer, server):
             ),
             'Purge': grpc.unary_unary_rpc_method_handler(
                     servicer.Purge,
+                    request_deserializer=kvstore_dot_wire_dot_shard__pb2.PurgeRequest.FromString,
+                    response_serializer=kvstore_dot_wire_dot_shard__pb2.PurgeReply.SerializeToString,
+            ),
+            'PurgeSalt': grpc.unary_unary_rpc_method_handler(
+                    servicer.PurgeSalt,
                     request_deserializer=kvstore_dot_wire_dot_shard__pb2.PurgeRequest.FromString,
                     response_serializer=kvstore_dot_wire_dot_shard__pb2.PurgeReply.SerializeToString,
             ),
@@ -285,6 +303,33 @@ class Shard(object):
             request,
             target,
             '/kvstore.v1.Shard/Purge',
+            kvstore_dot_wire_dot_shard__pb2.PurgeRequest.SerializeToString,
+            kvstore_dot_wire_dot_shard__pb2.PurgeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PurgeSalt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.Shard/PurgeSalt',
             kvstore_dot_wire_dot_shard__pb2.PurgeRequest.SerializeToString,
             kvstore_dot_wire_dot_shard__pb2.PurgeReply.FromString,
             options,

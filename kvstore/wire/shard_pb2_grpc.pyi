@@ -64,8 +64,16 @@ class ShardStub:
         kvstore.wire.shard_pb2.PurgeRequest,
         kvstore.wire.shard_pb2.PurgeReply,
     ]
-    """Purge and Drain need the admin token. If the shard has no token of any kind, they need a caller
+    """The rest need the admin token. If the shard has no token of any kind, they need a caller
     on the shard's own host.
+    """
+
+    PurgeSalt: grpc.UnaryUnaryMultiCallable[
+        kvstore.wire.shard_pb2.PurgeRequest,
+        kvstore.wire.shard_pb2.PurgeReply,
+    ]
+    """Purges by `salt`. It is a call of its own, because a shard that knows no salts would ignore
+    that field and purge everything.
     """
 
     Drain: grpc.UnaryUnaryMultiCallable[
@@ -106,8 +114,16 @@ class ShardAsyncStub:
         kvstore.wire.shard_pb2.PurgeRequest,
         kvstore.wire.shard_pb2.PurgeReply,
     ]
-    """Purge and Drain need the admin token. If the shard has no token of any kind, they need a caller
+    """The rest need the admin token. If the shard has no token of any kind, they need a caller
     on the shard's own host.
+    """
+
+    PurgeSalt: grpc.aio.UnaryUnaryMultiCallable[
+        kvstore.wire.shard_pb2.PurgeRequest,
+        kvstore.wire.shard_pb2.PurgeReply,
+    ]
+    """Purges by `salt`. It is a call of its own, because a shard that knows no salts would ignore
+    that field and purge everything.
     """
 
     Drain: grpc.aio.UnaryUnaryMultiCallable[
@@ -158,8 +174,18 @@ class ShardServicer(metaclass=abc.ABCMeta):
         request: kvstore.wire.shard_pb2.PurgeRequest,
         context: _ServicerContext,
     ) -> typing.Union[kvstore.wire.shard_pb2.PurgeReply, collections.abc.Awaitable[kvstore.wire.shard_pb2.PurgeReply]]:
-        """Purge and Drain need the admin token. If the shard has no token of any kind, they need a caller
+        """The rest need the admin token. If the shard has no token of any kind, they need a caller
         on the shard's own host.
+        """
+
+    @abc.abstractmethod
+    def PurgeSalt(
+        self,
+        request: kvstore.wire.shard_pb2.PurgeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvstore.wire.shard_pb2.PurgeReply, collections.abc.Awaitable[kvstore.wire.shard_pb2.PurgeReply]]:
+        """Purges by `salt`. It is a call of its own, because a shard that knows no salts would ignore
+        that field and purge everything.
         """
 
     @abc.abstractmethod

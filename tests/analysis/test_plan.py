@@ -21,7 +21,7 @@ from kvstore.analysis.plan.model import Layers, read_model
 from kvstore.analysis.plan.roofline import Layout, Replica
 from kvstore.analysis.replicas import Fleet
 from kvstore.analysis.simulate import Simulation
-from kvstore.analysis.trace import read_timed_trace, read_trace
+from kvstore.analysis.trace import read_trace
 from kvstore.cli.plan import plan as plan_command
 from kvstore.shard.quotas import read_quotas
 from kvstore_loadtest import calibration
@@ -452,7 +452,10 @@ def test_a_hostile_name_stays_text(saved):
     ids=["with a point", "one line as text", "windows"],
 )
 def test_a_trace_has_the_same_blocks_and_times_however_it_was_saved(content, saved):
-    assert read_timed_trace(saved(content)) == ([(1000, [1, 2]), (1000, [1, 3])], [0, 0.5])
+    assert [each[:3] for each in read_trace(saved(content))] == [
+        (1000, [1, 2], 0),
+        (1000, [1, 3], 0.5),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import random
 from collections import OrderedDict
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -12,7 +11,7 @@ from kvstore.eviction.lru import TailFirstLru
 from kvstore.eviction.policy import Arrival, Cause, Use
 from support import ranking
 
-POLICIES = [TailFirstLru, HitDensityPolicy, partial(HitDensityPolicy, clustered=True)]
+POLICIES = [TailFirstLru, HitDensityPolicy]
 
 
 def admit(policy, blocks, parents, names=None, cause=Cause.PUT, **more):

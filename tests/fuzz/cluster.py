@@ -8,7 +8,7 @@ import numpy as np
 from click.testing import CliRunner
 
 from fuzz.draw import DEEP, as_file, as_json
-from kvstore.base.labels import Clock, Retention
+from kvstore.base.labels import MARKS, Clock, Retention
 from kvstore.base.rendezvous import RendezvousHash
 from kvstore.cli.status import status
 from kvstore.shard import statefulset
@@ -48,7 +48,7 @@ def fuzz_redis_entries(draw):
         assert membership.heartbeat() == NOW_MS
         topology = membership.view.topology("")
         RendezvousHash(topology.members, topology.copies).rank(draw.key(), topology.copies)
-        assert not retention.is_dead(np.array([retention.label(5)], np.uint64))[0]
+        assert not retention.is_dead(np.array([(retention.label(5), 0, 0, 0)], MARKS))[0]
     return len(topology.members) > 1
 
 

@@ -19,7 +19,7 @@ from botocore.awsrequest import AWSResponse
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from fuzz.draw import as_file
-from kvstore.base.labels import Clock, Retention
+from kvstore.base.labels import MARKS, Clock, Retention
 from kvstore.shard.metadata import ShardMetadata
 from kvstore.shard.purge_log import PurgeLog
 from kvstore.store import segment as seg
@@ -138,7 +138,7 @@ def fuzz_memo(draw):
     memo, retention = ShardMetadata([path.parent]), Retention()
     pb.Registration(id=memo.shard_id)
     PurgeLog({"acme": retention}, Clock(), memo.purges, memo.save)
-    retention.is_dead(np.array([retention.label(5)], np.uint64))
+    retention.is_dead(np.array([(retention.label(5), 0, 0, 0)], MARKS))
     return memo.shard_id
 
 

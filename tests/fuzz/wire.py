@@ -82,7 +82,7 @@ def _metrics():
 
 def fuzz_shard_frames(draw):
     arena = v.page_buffer(ARENA_BYTES)
-    policy = draw.pick(HitDensityPolicy, lambda: HitDensityPolicy(True), TailFirstLru)()
+    policy = draw.pick(HitDensityPolicy, TailFirstLru)()
     store = TieredStore(arena, policy, clustered=True)
     tenant = SimpleNamespace(store=store, arena=Arena(-1, arena), quota=Quota(""), inbox=None)
     tenants = SimpleNamespace(by_ticket={b"ticket": tenant}.get)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kvstore
-from kvstore.base.labels import ANY_MODEL, Retention, model_tag
+from kvstore.base.labels import ANY_MODEL, MARKS, Retention, model_tag
 from kvstore.local import await_written, local_shard
 from kvstore.store.direct_io import DirectFile
 from lower_tiers import Rig, flip, open_disk, served
@@ -156,7 +156,7 @@ def test_a_block_stored_after_a_purge_outlives_it_though_the_clock_is_behind():
     retention, a, b = Retention(), model_tag("a"), model_tag("b")
     old = [retention.label(model) for model in (a, b, ANY_MODEL)]
     retention.purge(a, until_ms=1 << 41)
-    labels = np.array([*old, retention.label(a)], np.uint64)
+    labels = np.array([(label, 0, 0, 0) for label in (*old, retention.label(a))], MARKS)
     assert retention.is_dead(labels).tolist() == [True, False, True, False]
 
 

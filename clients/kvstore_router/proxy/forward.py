@@ -17,6 +17,7 @@ from kvstore_router.proxy.scoring import Scored
 
 # A request that kills its replica must not go on to kill them all.
 _ATTEMPTS = 3
+_SESSION_HEADER = "X-Session-ID"
 _STALLED_CLIENT_S = 60.0
 _HOP_HEADERS = {
     *("connection", "content-length", "date", "expect", "host", "keep-alive", "server", "te"),
@@ -48,8 +49,16 @@ class Forward:
     """One request on its way through the proxy, including retries on other replicas."""
 
     def __init__(
-        self, request: web.Request, session: ClientSession, metrics: Metrics, scored: Scored
+        self,
+        request: web.Request,
+        session: ClientSession,
+        metrics: Metrics,
+        scored: Scored,
+        session_id: str | None = None,
     ) -> None:
+        self._headers = _end_to_end(request.headers)
+        if session_id and _SESSION_HEADER not in request.headers:
+            self._headers.append((_SESSION_HEADER, session_id))
         self._request = request
         self._session = session
         self._metrics = metrics
@@ -128,7 +137,7 @@ class Forward:
                     replica.url + self._request.path,
                     params=self._request.query,
                     data=body or None,
-                    headers=_end_to_end(self._request.headers),
+                    headers=self._headers,
                     allow_redirects=False,
                 ) as reply,
             ):

@@ -16,6 +16,7 @@ class Metrics:
         self.attempts = Counter("attempts", "Requests sent on.", ["replica", "outcome"], **ours)
         self.refusals = Counter("refusals", "Requests that we answered.", ["cause"], **ours)
         self.unscored = Counter("unscored", "Requests routed from memory.", ["cause"], **ours)
+        self.ignored_hints = Counter("ignored_hints", "Caching fields that were malformed.", **ours)
         self._up = Gauge("up", "1 while the replica is in the choice.", ["replica"], **ours)
         self._in_flight = Gauge("in_flight", "Our requests on it.", ["replica"], **ours)
 

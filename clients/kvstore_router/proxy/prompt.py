@@ -8,14 +8,16 @@ from typing import Any, Self
 from xxhash import xxh3_128_hexdigest
 
 from kvstore_router.nesting import check_nesting
+from kvstore_router.proxy.cache_hints import CacheHints, read_hints
 
-CHAT = "/v1/chat/completions"
+COMPLETIONS, CHAT, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/messages"
 _TEMPLATE_FIELDS = (
     *("add_generation_prompt", "chat_template", "chat_template_kwargs"),
     *("continue_final_message", "tools", "messages"),
 )
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 _DECODE_FIELDS = ("max_completion_tokens", "min_tokens", "stream_options")
+_RETENTION_PARAMS = ("max_offload_tokens", "kvstore_retain_s", "kvstore_ttl_s")
 
 
 @dataclass
@@ -48,14 +50,16 @@ class Prompt:
     @cached_property
     def token_ids(self) -> list[int] | None:
         """If the caller gave them."""
-        given = None if self.path == CHAT else self._completion_prompt
+        given = self._completion_prompt if self.path == COMPLETIONS else None
         return given if isinstance(given, list) and set(map(type, given)) == {int} else None
 
     @cached_property
     def to_tokenize(self) -> dict[str, Any] | None:
         """The body for vLLM's /tokenize. Not for media, which that would download once more."""
         common = self._fields("model", "add_special_tokens")
-        if self.path != CHAT:
+        if self.path == MESSAGES:
+            return None
+        if self.path == COMPLETIONS:
             text = self._completion_prompt
             return common | {"prompt": text} if isinstance(text, str) else None
         if self._messages != self.body.get("messages"):
@@ -65,21 +69,38 @@ class Prompt:
     @cached_property
     def text(self) -> bytes:
         """A stand-in for the tokens: prompts that begin alike do so here too."""
-        if self.path == CHAT:
-            content = [self.body.get("tools"), self._messages]
+        if self.path != COMPLETIONS:
+            content = [self.body.get("tools"), self.body.get("system"), self._messages]
         else:
             content = self._completion_prompt
         return json.dumps([self.model, self.salt, content], sort_keys=True).encode()
 
+    @cached_property
+    def hints(self) -> CacheHints:
+        return read_hints(self.body)
+
+    def for_answer(self, raw: bytes) -> bytes:
+        """Returns the body as it came, unless a hint must be added."""
+        return self._with_params(self.body, {}) if self.hints.retain_s else raw
+
     def for_prefill(self) -> bytes:
         body = {name: value for name, value in self.body.items() if name not in _DECODE_FIELDS}
         body |= {"max_tokens": 1, "stream": False}
-        return json.dumps(body | {"kv_transfer_params": {"do_remote_decode": True}}).encode()
+        return self._with_params(body, {"do_remote_decode": True})
 
-    def for_decode(self, handed_on: object) -> bytes:
+    def for_decode(self, handed_on: dict[str, Any]) -> bytes:
         """Raises ValueError."""
         check_nesting(handed_on)
-        return json.dumps(self.body | {"kv_transfer_params": handed_on}).encode()
+        return self._with_params(self.body, handed_on)
+
+    def _with_params(self, body: dict[str, Any], ours: dict[str, Any]) -> bytes:
+        """What the caller says about retention holds on every replica, and outranks a translation."""
+        given = body.get("kv_transfer_params")
+        given = given if isinstance(given, dict) else {}
+        if ours:
+            given = {name: given[name] for name in _RETENTION_PARAMS if name in given}
+        translated = {"kvstore_retain_s": self.hints.retain_s} if self.hints.retain_s else {}
+        return json.dumps(body | {"kv_transfer_params": translated | given | ours}).encode()
 
     @property
     def _completion_prompt(self) -> Any:

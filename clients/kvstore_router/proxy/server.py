@@ -16,7 +16,7 @@ from kvstore_router.lifetime import catch_stop_signals, run_until
 from kvstore_router.proxy.balancer import Fit
 from kvstore_router.proxy.forward import Forward, NoReplicaError, error_body
 from kvstore_router.proxy.metrics import Metrics
-from kvstore_router.proxy.prompt import CHAT, Prompt
+from kvstore_router.proxy.prompt import CHAT, COMPLETIONS, MESSAGES, Prompt
 from kvstore_router.proxy.replica import PROBE_S, Replica
 from kvstore_router.proxy.scoring import Scored, Scoring
 
@@ -64,7 +64,8 @@ class _Proxy:
         application = web.Application(middlewares=[self._refusing])
         application.add_routes(
             [
-                web.post("/v1/completions", self._complete),
+                web.post(COMPLETIONS, self._complete),
+                web.post(MESSAGES, self._complete),
                 web.post(CHAT, self._complete),
                 web.get("/v1/models", self._list_models),
                 web.get("/health", self._health),
@@ -95,9 +96,10 @@ class _Proxy:
             except ValueError as error:
                 raise _RefusedError(400, "malformed", str(error)) from None
             scored = await self.scoring.score(prompt, self.replicas, request.headers)
-            forward = Forward(request, self._session, self._metrics, scored)
+            self._metrics.ignored_hints.inc(prompt.hints.ignored)
+            forward = Forward(request, self._session, self._metrics, scored, prompt.hints.session)
             handed_over = await forward.hand_over(prompt, self._prefillers, self._decoders)
-            return await forward.answer(handed_over or body, self._decoders)
+            return await forward.answer(handed_over or prompt.for_answer(body), self._decoders)
 
     async def _list_models(self, request: web.Request) -> web.StreamResponse:
         async with self._admit(request):

@@ -14,7 +14,7 @@ from kvstore.analysis.plan.model import Model, read_model
 from kvstore.analysis.plan.roofline import Replica, Step, Times, lay_out, rated_speeds
 from kvstore.analysis.plan.sizing import HOURS_PER_MONTH, Tier, size_tier
 from kvstore.analysis.trace import BLOCK_TOKENS as TRACE_BLOCK_TOKENS
-from kvstore.analysis.trace import Request, read_timed_trace
+from kvstore.analysis.trace import Request, read_trace
 from kvstore.base.limits import MAX_CONNECTIONS, MAX_SHARDS
 
 _TOKENS, _TIMED_TOKENS = 8192, 2048
@@ -114,7 +114,8 @@ def make_plan(asked: Question, machine: Machine | None = None) -> Plan:
     trace: list[Request] = []
     rate, usual_tokens = asked.requests_per_s, _TOKENS
     if asked.trace:
-        trace, times_s = read_timed_trace(asked.trace)
+        trace = read_trace(asked.trace)
+        times_s = [request.at_s for request in trace]
         _check_blocks(trace, asked.block_tokens)
         rate = rate or trace_rate(times_s)
         usual_tokens = max(sum(request.tokens for request in trace) // len(trace), 2)

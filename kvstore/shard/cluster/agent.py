@@ -3,10 +3,13 @@
 import logging
 import secrets
 from collections.abc import Mapping
+from functools import partial
 
+from kvstore.base.background import keep_running
 from kvstore.base.labels import Clock
 from kvstore.keys import KEY_BYTES
 from kvstore.shard.cluster.handoff import HandOff
+from kvstore.shard.cluster.learning import share_evidence
 from kvstore.shard.cluster.local_blocks import LocalBlocks
 from kvstore.shard.cluster.membership import Membership
 from kvstore.shard.cluster.redis_link import RedisLink
@@ -43,9 +46,7 @@ class ClusterAgent:
         self._settings = settings
         self._tenants = tenants
         link = RedisLink(settings.redis, settings.redis_prefix)
-        self.membership = Membership(
-            link, own, clock, purges, self._catch_up_on_purges, tenants.is_erasing
-        )
+        self.membership = Membership(link, own, clock, purges, self._catch_up_on_purges, tenants)
         self.membership.learn_purges()
         own.started_at_ms = clock.now_ms()
         local_blocks = {tenant.quota.name: LocalBlocks(tenant.store) for tenant in tenants}
@@ -54,6 +55,7 @@ class ClusterAgent:
     def join(self) -> None:
         self.membership.start()
         self._handoff.start()
+        keep_running("learning", partial(share_evidence, self.membership, self._tenants))
 
     def leave(self, timeout_s: float) -> None:
         """Hands this shard's blocks to the others, unless it is about to restart on its disk."""
@@ -156,7 +158,7 @@ def own_registration(
     """
     if settings.disks and not metadata.shard_id:
         metadata.shard_id = secrets.token_hex(6)
-        metadata.save(metadata.purges)
+        metadata.save()
     return pb.Registration(
         id=settings.shard_id or metadata.shard_id or str(address),
         address=str(address),
@@ -164,6 +166,7 @@ def own_registration(
         region=settings.region or "",
         copies=settings.copies,
         places_runs=True,
+        retains=True,
         # A backing store already keeps a copy that every shard can read.
         spare=settings.spare and bool(settings.disks) and not settings.backing,
         weights={tenant.quota.name: tenant.weight for tenant in tenants},

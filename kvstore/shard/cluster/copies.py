@@ -84,6 +84,9 @@ class Copies:
                 answered[at] = False
             else:
                 held[at] |= present
+                owns = (holders[at, :copies] == index).any(axis=1)
+                if len(moved := at[present & owns & ~is_owned[at]]):
+                    self.migrator.pin(keys[moved], member)
         safe = answered & held & ~is_owned
         return Placed(
             bool(answered.all()), keys[safe & ~is_spare], keys[safe & is_spare & in_memory]

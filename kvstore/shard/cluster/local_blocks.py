@@ -23,6 +23,7 @@ class LocalBlocks:
     def __init__(self, store: TieredStore) -> None:
         assert store.activity
         self.activity = store.activity
+        self.pins = store.pins
         self._store = store
         self._disks = [tier for tier in store.tiers if isinstance(tier, DiskTier)]
 
@@ -72,3 +73,4 @@ class LocalBlocks:
                 else:
                     disk.forget(some.tobytes())
             self._store.memory.forget(some.tobytes())
+            self.pins.forget_lost(some.tobytes())

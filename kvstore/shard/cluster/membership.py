@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, Protocol
 
 import redis
 from google.protobuf.message import DecodeError
@@ -18,6 +19,7 @@ from kvstore.base.labels import Clock
 from kvstore.base.limits import MAX_SHARDS
 from kvstore.base.throttled_log import ThrottledLog
 from kvstore.shard.cluster.redis_link import RedisLink
+from kvstore.shard.known_models import MAX_ENTRIES, KnownModels
 from kvstore.shard.purge_log import PurgeLog, well_formed
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
@@ -84,6 +86,16 @@ class MembershipView:
         return self._topologies[tenant]
 
 
+class Tenants(Protocol):
+    """What a heartbeat tells of this shard's tenants. `TenantRegistry` has these."""
+
+    models: KnownModels
+
+    def is_erasing(self) -> bool: ...
+
+    def purged_blocks(self) -> tuple[int, int]: ...
+
+
 class Membership:
     """Writes this shard's entry to Redis twice a second, and reads the others' and the purges.
 
@@ -99,7 +111,7 @@ class Membership:
         clock: Clock,
         purges: PurgeLog,
         on_contact: Callable[[set[str]], None],
-        is_erasing: Callable[[], bool],
+        tenants: Tenants,
     ) -> None:
         """`on_contact` is called after each answer, with the tenants that have new purges."""
         self._link, self.location = link, link.location
@@ -109,7 +121,7 @@ class Membership:
         self._clock = clock
         self._purges = purges
         self._on_contact = on_contact
-        self._is_erasing = is_erasing
+        self._tenants = tenants
         self._log = ThrottledLog("kvstore.shard")
         self._lock = threading.Lock()
         self._wake = threading.Event()
@@ -118,6 +130,7 @@ class Membership:
         # Entries are dated by Redis's own time, which unlike our clock may step.
         self._redis_ahead_ms = 0
         self._shared_purges: dict[str, int] = {}
+        self._shared_models: set[str] = set()
 
     @property
     def connected(self) -> bool:
@@ -158,6 +171,25 @@ class Membership:
             self._note_failure(error)
             return 0
 
+    def shared_models(self) -> set[str]:
+        """Returns the entries of `KnownModels` of all shards, or none while Redis is down."""
+        with suppress(redis.RedisError), self._lock:
+            entries: Any = self._link.client().srandmember(
+                self._link.key("models"), 16 * MAX_ENTRIES
+            )
+            return {entry.decode(errors="replace") for entry in entries}
+        return set()
+
+    def update_shared(self, name: str, update: Callable[[bytes], bytes]) -> bytes:
+        """Updates a value that all shards have in common, and returns it unless Redis is down."""
+        with suppress(redis.RedisError), self._lock:
+            client = self._link.client()
+            old: Any = client.get(key := self._link.key(name))
+            if (new := update(old or b"")) and new != old:
+                client.set(key, new)
+            return new
+        return b""
+
     def _heartbeat_loop(self) -> None:
         while True:
             self._wake.wait(HEARTBEAT_S)
@@ -176,7 +208,11 @@ class Membership:
             own, calls = self.own, self._link.client().pipeline()
             shards_key, purges_key = self._link.key("shards"), self._link.key("purges")
             asked_ms = self._clock.now_ms()
-            own.seen_at_ms, own.erasing = asked_ms + self._redis_ahead_ms, self._is_erasing()
+            own.seen_at_ms, own.erasing = (
+                asked_ms + self._redis_ahead_ms,
+                self._tenants.is_erasing(),
+            )
+            own.purged_blocks, own.purged_backing_blocks = self._tenants.purged_blocks()
             own.latest_label_ms = self._clock.latest_ms()
             if news := dict(self._purges.until_ms.items() - self._shared_purges.items()):
                 calls.zadd(purges_key, news, gt=True)
@@ -185,7 +221,11 @@ class Membership:
             calls.zrange(purges_key, 0, -1, withscores=True)
             if register:
                 calls.hset(shards_key, own.id, own.SerializeToString())
+            if new_models := (models := self._tenants.models.entries()) - self._shared_models:
+                calls.sadd(self._link.key("models"), *new_models)
             (seconds, microseconds), entries, purges = calls.execute()[bool(news) :][:3]
+            # A Redis that lacks our entry may have lost everything else too.
+            self._shared_models = models if own.id.encode() in entries else set()
             now_ms: int = seconds * 1000 + microseconds // 1000
             self._follow_redis_time(now_ms + (self._clock.now_ms() - asked_ms) // 2)
 

@@ -9,7 +9,7 @@ import numpy as np
 from kvstore.base.arrays import KEY, Flags, Numbers
 from kvstore.base.background import with_pauses
 from kvstore.client.buffers import HostBuffers
-from kvstore.client.calls import PutOrigin, ask, probed, write
+from kvstore.client.calls import PutOrigin, ask, pin, probed, write
 from kvstore.client.shard_client import ShardClient
 from kvstore.shard.cluster.local_blocks import LocalBlocks
 from kvstore.store.segment import sizes_of
@@ -100,7 +100,7 @@ class BlockMigrator:
                     headers["key"].tobytes(),
                     HostBuffers([block for [block] in blocks], sizes),
                     np.arange(len(sizes)),
-                    origin._replace(labels=headers["label"], runs=headers["run"]),
+                    origin._replace(marks=headers, runs=headers["run"]),
                     Deadline.allowing(_TIMEOUT_S, size_bytes),
                 )
             self._limiter.sent_blocks += stored
@@ -113,6 +113,12 @@ class BlockMigrator:
                 self._full.add(to.address)
                 break
         return True
+
+    def pin(self, keys: np.ndarray, to: pb.Member) -> None:
+        """Repeats our pins of these blocks on the other shard."""
+        for some, name, lasts_ms in self.local_blocks.pins.pinned_among(keys):
+            request = pb.Pin(keys=some.tobytes(), name=name, lasts_ms=lasts_ms)
+            pin(self._client(to), request, Deadline.allowing(_TIMEOUT_S))
 
     def is_full(self, member: pb.Member) -> bool:
         """Returns whether the shard's disk refused blocks for lack of free room in this pass."""

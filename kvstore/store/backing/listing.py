@@ -1,4 +1,4 @@
-"""Every segment that a backing store is known to have, in about 130 bytes each."""
+"""Every segment that a backing store is known to have, in about 150 bytes each."""
 
 import threading
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class State(IntEnum):
     CONDEMNED = 4
 
 
-# The first five fields are the parts of a segment's name.
+# The first eight fields are the parts of a segment's name.
 _ROW = np.dtype(
     [
         ("begun_at_us", "<i8"),
@@ -37,6 +37,8 @@ _ROW = np.dtype(
         ("blocks", "<u4"),
         ("label", "<u8"),
         ("head", KEY),
+        ("salt", "<u8"),
+        ("expires_at_ms", "<u8"),
         ("is_format_2", "?"),
         ("size_bytes", "<u4"),
         ("state", "u1"),
@@ -45,9 +47,10 @@ _ROW = np.dtype(
 )
 
 
-def describe(blocks: int, label: int, head: bytes) -> str:
+def describe(blocks: int, label: int, head: bytes, salt: int = 0, expires_at_ms: int = 0) -> str:
     """Returns the part of a name that tells a listing what the segment holds."""
-    return f"-{blocks}-{label:016x}-{head.hex()}"
+    terms = f"-{salt:016x}-{expires_at_ms:016x}" if salt or expires_at_ms else ""
+    return f"-{blocks}-{label:016x}-{head.hex()}{terms}"
 
 
 class Listing:
@@ -73,7 +76,7 @@ class Listing:
     def add(self, objects: Sequence[tuple[str, int]], state: State = State.UNREAD) -> None:
         """Notes that objects exist. It skips those that no shard can have written."""
         rows = np.array([row for each in objects if (row := _parse(*each, state))], _ROW)
-        self._retention.clock.note_label(int(rows["label"].max(initial=0)))
+        self._retention.note(rows)
         with self._lock:
             rows["listed_in"], ids = self._listings, _ids(rows)
             known = self._index.find(ids.tobytes())
@@ -157,12 +160,13 @@ class Listing:
                 self._condemn_dead(slots)
 
     def sweep(self) -> None:
-        """Condemns the cold segments whose names show a purged or expired block."""
-        for step in in_steps(self._index.end_slot if self.counts[State.COLD] else 0):
+        """Condemns the segments that have expired, and the cold ones whose names are purged."""
+        has_any = self.counts[State.COLD] or self._retention.has_expiring
+        for step in in_steps(self._index.end_slot if has_any else 0):
             with self._lock:
-                self._condemn_dead(
-                    (self._rows["state"][step] == State.COLD).nonzero()[0] + step.start
-                )
+                states, expiring = self._rows["state"][step], self._rows["expires_at_ms"][step] != 0
+                chosen = (states == State.COLD) | (expiring & (states != 0))
+                self._condemn_dead(chosen.nonzero()[0] + step.start)
 
     def begin_listing(self) -> None:
         self._listings += 1
@@ -178,10 +182,11 @@ class Listing:
         return names
 
     def _condemn_dead(self, slots: Numbers) -> None:
-        labels, begun_at_us = self._rows["label"][slots], self._rows["begun_at_us"][slots]
+        rows = self._rows[slots]
         # A name of format 1 has no label, so it counts as of any model.
-        labels = np.where(labels, labels, (begun_at_us // 1000).astype(np.uint64) << MODEL_BITS)
-        self._set_state(slots[self._retention.is_dead(labels)], State.CONDEMNED)
+        begun = (rows["begun_at_us"] // 1000).astype(np.uint64) << MODEL_BITS
+        rows["label"] = np.where(rows["label"], rows["label"], begun)
+        self._set_state(slots[self._retention.is_dead(rows)], State.CONDEMNED)
 
     def _set_state(self, slots: Numbers, state: int) -> None:
         np.subtract.at(self.counts, self._rows["state"][slots], 1)
@@ -194,7 +199,7 @@ class Listing:
         return used
 
     def _named(self, slots: Numbers) -> list[tuple[str, int]]:
-        return [(_name(*row[:6]), row[6]) for row in self._rows[slots].tolist() if row[7]]
+        return [(_name(*row[:8]), row[8]) for row in self._rows[slots].tolist() if row[9]]
 
 
 def _parse(name: str, size_bytes: int, state: State) -> tuple[object, ...] | None:
@@ -206,13 +211,26 @@ def _parse(name: str, size_bytes: int, state: State) -> tuple[object, ...] | Non
         int(parts["blocks"] or 0),
         int(parts["label"] or "0", 16),
         bytes.fromhex(parts["head"]) if parts["head"] else NO_HEAD,
+        int(parts["salt"] or "0", 16),
+        int(parts["expiry"] or "0", 16),
         bool(parts["v2"]),
     )
     return (*fields, size_bytes, state, 0) if _name(*fields) == name else None
 
 
-def _name(time_us: int, nonce: int, blocks: int, label: int, head: bytes, is_format_2: bool) -> str:
-    rest = describe(blocks, label, head) + "-v2" if is_format_2 else f"-{blocks}" * (blocks > 0)
+def _name(
+    time_us: int,
+    nonce: int,
+    blocks: int,
+    label: int,
+    head: bytes,
+    salt: int,
+    expires_at_ms: int,
+    is_format_2: bool,
+) -> str:
+    rest = f"-{blocks}" * (blocks > 0)
+    if is_format_2:
+        rest = describe(blocks, label, head, salt, expires_at_ms) + "-v2"
     return f"{time_us:016}-{nonce:016x}{rest}.segment"
 
 

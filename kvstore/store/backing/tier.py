@@ -44,6 +44,8 @@ _MAX_PAUSE_S = 8.0
 _DELETES_AT_ONCE, _DELETES_PER_POLL = 8, 256
 # A chain that is smaller on both counts shares its segment with others.
 _MIN_CHAIN_BLOCKS, _MIN_CHAIN_BYTES = 32, 1 << 20
+# Blocks share a segment only if they expire within this time of each other.
+_EXPIRY_MS = 2000
 
 
 @dataclass(frozen=True)
@@ -190,7 +192,13 @@ class BackingTier:
             return WriteOutcome.GIVEN_UP
         if not self.writable:
             return WriteOutcome.TRY_AGAIN
-        description = describe(len(headers), int(headers["label"].min()), head)
+        description = describe(
+            len(headers),
+            int(headers["label"].min()),
+            head,
+            int(headers["salt"][0]),
+            int(headers["expires_at_ms"].max()),
+        )
         segment = Segment(seg.new_name(self._clock.now_us(), description), size_bytes)
         headers["checksum"] = seg.checksums(headers, blocks)
         batch = seg.pack_batch(headers, blocks, segment, 0)
@@ -355,25 +363,28 @@ class BackingTier:
 def _segments_for(headers: Headers) -> list[tuple[bytes, list[int]]]:
     """Divides a batch into segments, and returns the head and the rows of each.
 
-    A segment has one model, so that a purge can delete it whole. If it can, it has one chain within
-    one run, because those blocks are read together however many shards the cluster has.
+    A segment has one model, one salt and about one expiry, so that it can be deleted whole. If it
+    can, it has one chain within one run, because those blocks are read together however many shards
+    the cluster has.
     """
-    models, runs = models_of(headers["label"]).tolist(), headers["run"].tolist()
+    columns = (models_of(headers["label"]), headers["salt"], headers["expires_at_ms"] // _EXPIRY_MS)
+    terms = list(zip(*(column.tolist() for column in columns), strict=True))
+    runs = headers["run"].tolist()
     chains: dict[bytes, list[int]] = {}
     chain_by_key: dict[bytes, list[int]] = {}
     chain: list[int] | None = None
     for row, (key, parent) in enumerate(headers[["key", "parent"]].tolist()):
         # Blocks from another shard name no parent, but a run's blocks come one after the other.
         chain = chain if parent == NO_HEAD and runs[row] else chain_by_key.get(parent)
-        if not (chain and (models[row], runs[row]) == (models[chain[0]], runs[chain[0]])):
+        if not (chain and (terms[row], runs[row]) == (terms[chain[0]], runs[chain[0]])):
             chain = chains[key] = []
         chain.append(row)
         chain_by_key[key] = chain
-    own, shared = [], defaultdict[int, list[int]](list)
+    own, shared = [], defaultdict[tuple[int, ...], list[int]](list)
     for head, rows in chains.items():
         is_large = len(rows) >= _MIN_CHAIN_BLOCKS or headers["size"][rows].sum() >= _MIN_CHAIN_BYTES
         if is_large and head != NO_HEAD:
             own.append((head, rows))
         else:
-            shared[models[rows[0]]] += rows
+            shared[terms[rows[0]]] += rows
     return own + [(NO_HEAD, rows) for rows in shared.values()]

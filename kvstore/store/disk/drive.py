@@ -12,7 +12,7 @@ import numpy as np
 
 from kvstore.base.throttled_log import ThrottledLog
 from kvstore.store import segment as seg
-from kvstore.store.direct_io import DirectFile
+from kvstore.store.direct_io import DirectFile, write_zeros
 from kvstore.store.disk.folder import DriveFolder
 from kvstore.store.disk.ranking import RankedCatalogue
 from kvstore.store.disk.write_budget import WriteBudget
@@ -100,6 +100,7 @@ class Drive:
         self._changed = threading.Condition()
         self._sealed: dict[str, DiskSegment] = {}
         self._condemned: set[DiskSegment] = set()  # until they are deleted
+        self._expiring: set[DiskSegment] = set()
         self._open: _OpenSegment | None = None
         self._wanted_bytes = self._io_errors = self._full_at_bytes = 0
         self._paused_until = self._full_until = 0.0
@@ -112,13 +113,14 @@ class Drive:
     def paused(self) -> bool:
         return time.monotonic() < self._paused_until
 
-    def adopt(self, segment: DiskSegment, blocks: int) -> None:
+    def adopt(self, segment: DiskSegment, headers: Headers) -> None:
         """Takes over a segment that an earlier run left, during recovery."""
         self._sealed[segment.name] = segment
         self.used_bytes += segment.size_bytes + PAGE_BYTES
         if segment.condemned:
             self._condemned.add(segment)
-        self.folder.ledger.note_blocks(segment, blocks)
+        self._note_expiring(segment, headers)
+        self.folder.ledger.note_blocks(segment, len(headers))
 
     def append(
         self, headers: Headers, blocks: list[Views], intact: Callable[[], bool], moving: bool
@@ -131,7 +133,11 @@ class Drive:
         target, offset = self._allocate(headers, moving)
         try:
             self._catalogue.announce(target.segment, headers)
-            target.file.write(offset, seg.pack_batch(headers, blocks, target.segment, offset))
+            batch = seg.pack_batch(headers, blocks, target.segment, offset)
+            try:
+                target.file.write(offset, batch)
+            finally:
+                self._note_expiring(target.segment, headers)
             if not intact():
                 return False
             with self._changed:
@@ -173,6 +179,26 @@ class Drive:
         if target:
             self._retire(target)
 
+    def erase_expired(self, now_ms: int) -> None:
+        """Overwrites the payload of expired records, which is far less work than a reclaim."""
+        for segment in list(self._expiring):
+            with self._changed:
+                headers = np.concatenate(segment.expiring)
+                due = headers["expires_at_ms"] <= now_ms
+                segment.expiring = [headers[~due]]
+                if segment.dropped or due.all():
+                    self._expiring.discard(segment)
+                self._spend(int(seg.sizes_of(headers)[due].sum()))
+            try:
+                if due.any() and not segment.dropped:
+                    places = headers[due][["offset", "size"]].tolist()
+                    write_zeros(self.folder.path / segment.name, places)
+            except OSError as error:
+                if not segment.dropped:
+                    self.note_error("erase expired blocks", error)
+                    segment.condemned = True
+                    self.condemn(segment)
+
     def next_to_reclaim(self, too_many_blocks: Callable[[], bool]) -> DiskSegment | None:
         """Waits for a segment that must be reclaimed. Returns None once the drive is closed."""
 
@@ -205,7 +231,8 @@ class Drive:
             was_sealed = self._sealed.pop(segment.name, None)
             target = self._open
         if was_sealed:
-            self._unlink(segment, recycle and not (self._has_spare or segment.condemned))
+            must_go = segment.condemned or segment.expiring
+            self._unlink(segment, recycle and not (self._has_spare or must_go))
         elif target and target.segment is segment:
             self._retire(target)
         return count
@@ -234,6 +261,12 @@ class Drive:
             self._changed.notify_all()
         if target:
             self._retire(target)
+
+    def _note_expiring(self, segment: DiskSegment, headers: Headers) -> None:
+        if len(expiring := headers[headers["expires_at_ms"] != 0]):
+            with self._changed:
+                segment.expiring.append(expiring)
+                self._expiring.add(segment)
 
     def _allocate(self, headers: Headers, moving: bool) -> tuple[_OpenSegment, int]:
         size_bytes = seg.batch_bytes(headers)

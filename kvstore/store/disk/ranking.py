@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvstore.base.arrays import Numbers, widened
+from kvstore.base.arrays import Flags, Numbers, widened
 from kvstore.base.background import with_pauses
 from kvstore.base.labels import Retention
 from kvstore.eviction.policy import Arrival, Cause, Policy
@@ -35,6 +35,7 @@ class RankedCatalogue(Catalogue):
         self._policy = policy
         self._last_rank = 0
         self._rank_by_slot: Numbers = np.zeros(1, np.int64)  # order of admission, or 0
+        self._kept_by_slot: Flags = np.zeros(1, np.bool_)
         # Bytes of records, without the padding that a move would only write again.
         self._live_bytes_by_segment: Numbers = np.zeros(1, np.int64)
         self._written_by_segment: Numbers = np.zeros(1, np.int64)
@@ -61,6 +62,21 @@ class RankedCatalogue(Catalogue):
             if here:
                 flags[slots] &= ~np.uint32(EXPENDABLE)
             self._touch(slots[(slots != 0) & (flags[slots] & EXPENDABLE == 0)])
+
+    def keep(self, keys: bytes, kept: bool = True) -> Flags:
+        """As `MemoryTier.keep`. A reclaim moves a kept block, whatever the write budget says."""
+        with self._lock:
+            slots = self._find(keys)
+            present: Flags = self._segment_by_slot[slots] != 0
+            if kept:
+                self._header_by_slot["flags"][slots] &= ~np.uint32(EXPENDABLE)
+                self._touch(slots[present])
+            self._keep(np.unique(slots[present]), kept)
+            return present
+
+    def is_kept(self, keys: bytes) -> Flags:
+        with self._lock:
+            return self._kept_by_slot[self._index.find(keys)]
 
     def cheapest(self, segments: Sequence[Segment]) -> Segment:
         """Returns the segment with the least to keep, of a drive's sealed ones, oldest first."""
@@ -99,6 +115,15 @@ class RankedCatalogue(Catalogue):
             kept = (self._rank_by_slot[slots] != 0) | segment.condemned
             headers: Headers = self._header_by_slot[slots[kept]]
         return headers[headers["offset"].argsort()]
+
+    def _keep(self, slots: Numbers, kept: bool) -> None:
+        slots = slots[self._kept_by_slot[slots] != kept]
+        self._kept_by_slot[slots] = kept
+        (self._policy.pin if kept else self._policy.unpin)(slots.tolist())
+
+    def _remove(self, slots: Numbers) -> int:
+        self._keep(slots, False)
+        return super()._remove(slots)
 
     def _touch(self, slots: Numbers) -> None:
         # A block is worthless without its ancestors, so they come back with it.
@@ -144,6 +169,7 @@ class RankedCatalogue(Catalogue):
         return bool(victims)
 
     def _clear(self, slots: Numbers) -> tuple[int, list[Segment]]:
+        self._keep(slots, False)
         ranked = slots[self._rank_by_slot[slots] != 0]
         if len(ranked):
             self._policy.discard(ranked.tolist())
@@ -160,6 +186,7 @@ class RankedCatalogue(Catalogue):
     def _widen(self, slot: int) -> None:
         super()._widen(slot)
         self._rank_by_slot = widened(self._rank_by_slot, slot)
+        self._kept_by_slot = widened(self._kept_by_slot, slot)
 
     def _release_slots(self, slots: Numbers) -> None:
         super()._release_slots(slots[self._rank_by_slot[slots] == 0])

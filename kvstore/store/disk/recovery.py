@@ -33,7 +33,7 @@ def recover(drives: Sequence[Drive], catalogue: RankedCatalogue, counts: TierCou
                 counts.add(damaged_blocks=max(expected - len(headers), broken_blocks))
             catalogue.rank(headers)
             catalogue.add(segment, headers)
-            segment.drive.adopt(segment, len(headers))
+            segment.drive.adopt(segment, headers)
 
     for drive in drives:
         counts.add(damaged_blocks=sum(drive.folder.ledger.blocks_by_nonce.values()))

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -62,7 +63,10 @@ class DiskTier:
     ) -> None:
         """`budget_fraction` is this tenant's fraction of each drive's write budget."""
         self.counts = TierCounters()
-        self.catalogue = RankedCatalogue(policy, retention or Retention())
+        self._retention = retention or Retention()
+        self.catalogue = RankedCatalogue(policy, self._retention)
+        # The store sets this, to tell a reclaim which blocks are worth writing again.
+        self.worth_moving: Callable[[bytes], Flags | bool] = lambda keys: True
         self._drives = [
             Drive(folder, size, bytes_per_day, budget_fraction, self.catalogue, self.counts)
             for folder, (_, size) in zip(lock_folders(specs), specs, strict=True)
@@ -86,7 +90,21 @@ class DiskTier:
     @property
     def has_free_room(self) -> bool:
         used_bytes = sum(drive.used_bytes for drive in self._drives)
-        return used_bytes < _FREE_ROOM_FRACTION * sum(each.capacity_bytes for each in self._drives)
+        return used_bytes < _FREE_ROOM_FRACTION * self.capacity_bytes
+
+    @property
+    def capacity_bytes(self) -> int:
+        return sum(drive.capacity_bytes for drive in self._drives)
+
+    @property
+    def folder(self) -> Path:
+        """The place for the tenant's small files."""
+        return self._drives[0].folder.path
+
+    def budget_bytes(self) -> tuple[int, int]:
+        """Returns how much may be written now, and in a day."""
+        budgets = [drive.budget for drive in self._drives]
+        return sum(each.left_bytes for each in budgets), sum(each.bytes_per_day for each in budgets)
 
     def wants(self, keys: bytes) -> Flags:
         return self.catalogue.written_before(keys, 0)
@@ -137,8 +155,10 @@ class DiskTier:
 
     def sweep(self, purged: bool) -> None:
         self._erase(*self.catalogue.sweep(purged))
-        for drive in self._drives if purged else ():
-            drive.drop_leftovers()
+        for drive in self._drives:
+            drive.erase_expired(self._retention.clock.now_ms())
+            if purged:
+                drive.drop_leftovers()
 
     def forget(self, keys: bytes) -> None:
         self._erase(*self.catalogue.forget(keys))
@@ -225,12 +245,20 @@ class DiskTier:
             self.counts.add(evicted_blocks=drive.delete(segment, recycle=True))
 
     def _move_live_records(self, segment: DiskSegment) -> None:
-        drive, rest = segment.drive, self.catalogue.live_records(segment)
+        rest = self.catalogue.live_records(segment)
+        # Blocks that are pinned, or that only share a segment with purged ones, must not be lost.
+        keys = rest["key"].tobytes()
+        must_move = self.catalogue.is_kept(keys) | segment.condemned
+        self._move(segment, rest[must_move], within_budget=False)
+        self._move(segment, rest[~must_move & self.worth_moving(keys)], within_budget=True)
+
+    def _move(self, segment: DiskSegment, rest: Headers, within_budget: bool) -> None:
+        drive = segment.drive
         while len(rest) and not drive.paused:
             sizes = seg.sizes_of(rest)
             count = max(int(sizes.cumsum().searchsorted(self.write_bytes, "right")), 1)
             headers, rest, sizes = rest[:count], rest[count:], sizes[:count]
-            if not self._affords(drive, seg.batch_bytes(headers) + PAGE_BYTES):
+            if within_budget and not self._affords(drive, seg.batch_bytes(headers) + PAGE_BYTES):
                 return
             blocks = list(v.split([v.page_buffer(int(sizes.sum()))], sizes.tolist()))
             whole = np.zeros(count, np.bool_)

@@ -1,5 +1,7 @@
 """The simulator's requests against real shards, through real clients, with every byte checked."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import groupby
@@ -19,9 +21,18 @@ class RealTier:
     """Real shards, whose simulated replicas call the client as the vLLM connector does."""
 
     def __init__(
-        self, tier_blocks: int, fleet: Fleet, shards: int = 1, runs: Mapping[int, int] | None = None
+        self,
+        tier_blocks: int,
+        fleet: Fleet,
+        shards: int = 1,
+        runs: Mapping[int, int] | None = None,
+        speed: float = math.inf,
     ) -> None:
-        """A cluster needs the simulation's `runs` to place blocks as that does."""
+        """A cluster needs the simulation's `runs` to place blocks as that does.
+
+        The trace's time passes `speed` times as fast as real time, if the shards keep up.
+        """
+        self._speed = speed
         self._runs = dict(runs or {})
         self.written_blocks = 0
         self._shard_bytes = tier_blocks // shards * BLOCK_BYTES
@@ -44,12 +55,14 @@ class RealTier:
                 for number in range(self._fleet.replicas if self._fleet.replica_blocks else 0)
             ]
             self._stack = stack.pop_all()
+        self._started_at = time.monotonic()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
     def serve(self, step: Step) -> int:
+        self.wait_until(step.at_s)
         keys, local = self._keys(step.chain), step.local_blocks
         self._parents.update(zip(keys[1:], keys, strict=False))
         found = keys[local : local + self._cache.lookup(keys[local:])]
@@ -58,13 +71,19 @@ class RealTier:
             self._put(keys, [position >= loaded for position in range(len(keys))])
             return loaded
         replica, dropped = self._replicas[step.replica], self._keys(step.dropped)
-        wanted = replica.use(keys, local, loaded)
+        wanted = replica.use(keys, local, loaded, answer_tokens=step.answer_tokens)
         if dropped:
             self._put(dropped, replica.drop(dropped).result())
         self._put(keys, wanted.result())
         return local + loaded
 
-    # These three make it a `BlockStore`, for a simulated hybrid engine.
+    # These make it a `BlockStore`, for a simulated hybrid engine.
+
+    def wait_until(self, at_s: float) -> None:
+        time.sleep(max(self._started_at + at_s / self._speed - time.monotonic(), 0))
+
+    def has_all(self, blocks: Sequence[int]) -> bool:
+        return self.lookup(blocks) == len(blocks)
 
     def lookup(self, blocks: Sequence[int]) -> int:
         return self._cache.lookup(self._keys(blocks))
@@ -76,7 +95,9 @@ class RealTier:
         if checkpoint:
             self._runs.update(dict.fromkeys(blocks, self._runs.get(ancestors[-1], 0)))
         keys, parent = self._keys(blocks), keys_of(ancestors[-1:]) or None
-        self.written_blocks += self._cache.put(keys, _blocks(keys), parent, checkpoint=checkpoint)
+        self.written_blocks += self._cache.put(
+            keys, _blocks(keys), parent, checkpoint=checkpoint, required=True
+        )
 
     def _keys(self, blocks: Sequence[int]) -> list[bytes]:
         keys = [Key(keys_of([block])) for block in blocks]

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from kvstore.analysis.trace import BLOCK_TOKENS, numbered_lines, read_timed_trace
+from kvstore.analysis.trace import BLOCK_TOKENS, numbered_lines, read_trace
 from kvstore_loadtest.endpoint import MAX_PROMPT_TOKENS, token_ids
 
 
@@ -27,7 +27,8 @@ class Arrival(NamedTuple):
 
 def read_schedule(path: Path) -> list[Arrival]:
     arrivals: list[Arrival] = []
-    requests, times_s = read_timed_trace(path)
+    requests = read_trace(path)
+    times_s = [request.at_s for request in requests]
     for request, at_s, (line_number, line) in zip(
         requests, times_s, numbered_lines(path), strict=True
     ):
@@ -36,7 +37,7 @@ def read_schedule(path: Path) -> list[Arrival]:
                 raise ValueError("a replay needs a timestamp, in milliseconds")
             if request.tokens > MAX_PROMPT_TOKENS:
                 raise ValueError(f"input_length is over the limit of {MAX_PROMPT_TOKENS:,}")
-            arrivals.append(Arrival(at_s, len(arrivals) + 1, *request, _answer_tokens(line)))
+            arrivals.append(Arrival(at_s, len(arrivals) + 1, *request[:2], _answer_tokens(line)))
         except ValueError as error:
             raise ValueError(f"{path}, line {line_number}: {error}") from None
     first_s = min(arrivals).at_s
