@@ -66,7 +66,9 @@ class ClusterModel:
         model = ReuseModel()
         self._shards = [
             _Shard(
-                TailFirstLru() if policy == "lru" else HitDensityPolicy(lambda: self._now_s, model),
+                TailFirstLru()
+                if policy == "lru"
+                else HitDensityPolicy(lambda: self._now_s, model, shards > 1),
                 capacity_blocks // shards,
             )
             for _ in range(shards)

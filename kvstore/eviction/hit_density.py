@@ -48,13 +48,22 @@ class HitDensityPolicy:
     The memory tier and the simulator call it as `Policy` describes. It has no lock of its own.
     This class keeps the tree of stored blocks. `UseRecorder` notes how they are used, `ReuseModel`
     learns from that, and `EvictionCandidates` finds the next to go.
+
+    A checkpoint is useless once any shard has evicted a block before it, and shards agree exactly
+    only on age. So for a turnover after a checkpoint, a tier that `is_sharded` gives no traits to
+    prompts that no replica reports.
     """
 
     def __init__(
-        self, clock: Callable[[], float] = time.monotonic, model: ReuseModel | None = None
+        self,
+        clock: Callable[[], float] = time.monotonic,
+        model: ReuseModel | None = None,
+        is_sharded: bool = False,
     ) -> None:
         self.model = model or ReuseModel()
         self._clock = clock
+        self._is_sharded = is_sharded
+        self._by_age_until = 0
         self._table = GhostTable()
         self._candidates = EvictionCandidates(self._table, self.model)
         self._recorder = UseRecorder(self._table, self.model, self._candidates.offer)
@@ -89,7 +98,12 @@ class HitDensityPolicy:
         self._admitted_blocks += len(nodes)
         self._link(nodes, self._node_by_slot[parents], arrival.cause is Cause.REPORTED)
         anchor = table.protected_parent.item(nodes[0])
-        if arrival.checkpoint:
+        if arrival.checkpoint and self._is_sharded:
+            self._by_age_until = self._admitted_blocks + table.stored_blocks
+        self._recorder.by_age_alone = self._admitted_blocks < self._by_age_until
+        if arrival.checkpoint and self._is_sharded:
+            table.last_event[nodes] = table.traits[nodes] = 0
+        elif arrival.checkpoint:
             self._checkpoints.add(nodes.tolist(), anchor)
             self._recorder.record_checkpoint(nodes, anchor)
         elif self._checkpoints:
@@ -232,13 +246,8 @@ class HitDensityPolicy:
         table = self._table
         pieces, block = self._checkpoints.pop(evicted_piece)
         useless = [piece for piece in pieces if piece != evicted_piece]
-        useless_children, stored_at = len(useless), table.used_at.item(evicted_piece)
-        # If the chain or the checkpoint has been used since, another shard may have a later one.
-        if table.weight.item(evicted_piece):
-            block = 0
+        useless_children = len(useless)
         while block and table.ref_count.item(block) == useless_children:
-            if table.used_at.item(block) > stored_at:
-                break
             useless.append(block)
             block, useless_children = table.protected_parent.item(block), 1
         nodes = np.array(useless, np.int64)

@@ -44,6 +44,7 @@ class UseRecorder:
     ) -> None:
         self.sessions = SessionTracker(table)
         self.used_blocks = 0
+        self.by_age_alone = False
         self._table = table
         self._model = model
         self._changed = changed
@@ -116,7 +117,7 @@ class UseRecorder:
         Storing that again and again, at the cost of sessions that return sooner, is what ruins LRU.
         """
         table, nodes = self._table, self._table.find(offer.keys)
-        if not np.count_nonzero(table.last_event[nodes[offer.computed]]):
+        if self.by_age_alone or not np.count_nonzero(table.last_event[nodes[offer.computed]]):
             return 0
         parent = table.find(offer.parent).item() if offer.parent else 0
         prompt, depths = self._describe(offer, nodes, parent)
@@ -228,6 +229,9 @@ class UseRecorder:
         table.matched_blocks[chain] = min(prompt.matched_blocks, blocks)
         table.origin[chain], table.origin_forks[chain] = prompt.origin, prompt.forks
         table.prompt_turns[chain], table.session[chain] = prompt.turns, prompt.session
+        if self.by_age_alone and event != REPORT:
+            table.traits[chain] = table.weight[chain] = 0
+            return
         if not is_whole:
             return
         abandoned = self.sessions.note_turn(prompt, chain.item(-1), table.now)

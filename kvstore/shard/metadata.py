@@ -1,6 +1,7 @@
 """What a shard remembers beside its blocks: its id, and the purges and models it knows."""
 
 import json
+import logging
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 from kvstore.shard.purge_log import well_formed
 from kvstore.store.disk.folder import METADATA_FILE
 from kvstore.store.small_files import load_file, save_file
+
+_log = logging.getLogger("kvstore.shard")
 
 
 class ShardMetadata:
@@ -24,7 +27,7 @@ class ShardMetadata:
         self.models: set[str] = set()
         self._lock = threading.Lock()
         for path in reversed(self._paths):
-            match _parse(load_file(path)):
+            match _parse(body := load_file(path)):
                 case {"id": str(shard_id), "purges": dict(purges), **rest} if (
                     shard_id.isprintable()
                 ):
@@ -33,6 +36,8 @@ class ShardMetadata:
                         self.purges[name] = max(self.purges.get(name, 0), until_ms)
                     if isinstance(models := rest.get("models"), list):
                         self.models.update(each for each in models if isinstance(each, str))
+                case _ if body:
+                    _log.warning("%s is passed over: it lacks an id or purges", path)
 
     def save(self, purges: dict[str, int] | None = None) -> bool:
         """Returns whether any drive took the file."""

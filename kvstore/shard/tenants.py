@@ -133,7 +133,7 @@ class TenantRegistry:
             _log.info("[%s] does without the backing store: see --backing-region", quota.name)
         clustered = bool(settings.redis)
         model = None if settings.policy == "lru" else ReuseModel()
-        policy = HitDensityPolicy(model=model) if model else TailFirstLru()
+        policy = HitDensityPolicy(model=model, is_sharded=clustered) if model else TailFirstLru()
         mapping = ArenaMapping(descriptor, owner=True)
         store = TieredStore(mapping.view, policy, tiers, retention, clustered)
         inbox = DiskInbox(store, store.disk) if store.disk else None

@@ -14,6 +14,8 @@ from kvstore.cli.status import status
 from kvstore.shard import statefulset
 from kvstore.shard.cluster.membership import Membership
 from kvstore.shard.cluster.redis_link import RedisLink
+from kvstore.shard.known_models import KnownModels
+from kvstore.shard.metadata import ShardMetadata
 from kvstore.shard.purge_log import PurgeLog
 from kvstore.wire import shard_pb2 as pb
 
@@ -31,13 +33,17 @@ def fuzz_redis_entries(draw):
         return draw.blob(), draw.mangle(varied.SerializeToString(), 8)
 
     def purge():
-        return draw.mangle(b"0:*"), draw.pick(float(NOW_MS), float(draw.number()), draw.real())
+        return draw.mangle(draw.pick(b"0:*", b"0:*:00000000000000ff")), draw.pick(
+            float(NOW_MS), float(draw.number()), draw.real()
+        )
 
     clock = Clock()
     retention, own = Retention(clock=clock), registration("own")
     purges = PurgeLog({"": retention}, clock, {}, json.dumps)
     link = RedisLink("redis://redis.invalid")
-    membership = Membership(link, own, clock, purges, len, bool)
+    tenants = SimpleNamespace(is_erasing=bool, purged_blocks=lambda: (0, 0))
+    tenants.models = KnownModels(ShardMetadata([]), [])
+    membership = Membership(link, own, clock, purges, len, tenants)
     pipeline = SimpleNamespace(time=tuple, hgetall=str, hset=slice, zadd=lambda *_, gt: None)
     pipeline.zrange = lambda *_, withscores: None
     link._client = SimpleNamespace(pipeline=lambda: pipeline, hdel=slice)

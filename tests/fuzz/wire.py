@@ -10,10 +10,12 @@ import numpy as np
 
 from kvstore.base.arrays import KEY
 from kvstore.base.key_index import KeyIndex
-from kvstore.base.limits import MAX_BLOCK_BYTES
+from kvstore.base.limits import MAX_BLOCK_BYTES, MAX_PIN_S
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
 from kvstore.shard.grpc_service import ShardService
+from kvstore.shard.known_models import KnownModels
+from kvstore.shard.metadata import ShardMetadata
 from kvstore.shard.metrics import Metrics
 from kvstore.shard.quotas import Quota
 from kvstore.shard.scorer import Scorer
@@ -50,11 +52,17 @@ def exchange(draw):
     change = {"keys": keys, "positions": numbers(*range(len(listed))), "chain_blocks": len(listed)}
     profile = {"name": "r", "block_tokens": 16, "block_bytes": 64, "prefill_s_per_token": 1e-4}
     report = {"run": draw.below(2), "lasts_ms": 60_000, "afresh": not draw.one_in(2)}
-    changes = draw.some(lambda: change | {"kind": draw.below(3)}, 3)
+    prompt = {"prompt": {"blocks": 5, "matched_blocks": 2, "origin": 2, "turns": 3, "session": 1}}
+    prompted = prompt | {"chain_positions": change["positions"], "may_decline": True}
+    terms = {"salt": 7, "ttl_ms": draw.pick(0, 1, 60_000), "age_ms": 5, "model_name": "m"}
+    changes = draw.some(lambda: change | draw.pick({}, prompt) | {"kind": draw.below(3)}, 3)
     request, *rest = draw.pick(
         [{"reserve": reserve}, {"commit": {}}],
         [{"reserve": reserve | {"kind": draw.below(4)}}, {"commit": {}}],
-        [{"lease": described}, {"release": {}}],
+        [{"reserve": reserve | terms | prompted}, {"commit": {}}],
+        [{"lease": described | prompt}, {"release": {}}],
+        [{"pin": {"keys": keys, "name": draw.key(), "lasts_ms": draw.pick(0, 60_000)}}],
+        [{"probe": {"keys": keys, "recognize": True, "prefetch": draw.one_in(2)}}],
         [{"report": report | {"profile": profile, "changes": changes}}],
         [{"lookup": {"keys": keys}}],
         [{"probe": {"keys": keys[:16], "other_keys": keys[16:], "were_read": True}}],
@@ -86,6 +94,7 @@ def fuzz_shard_frames(draw):
     store = TieredStore(arena, policy, clustered=True)
     tenant = SimpleNamespace(store=store, arena=Arena(-1, arena), quota=Quota(""), inbox=None)
     tenants = SimpleNamespace(by_ticket={b"ticket": tenant}.get)
+    tenants.models = KnownModels(ShardMetadata([]), [])
     hello, refusals = frame(pb.Request(hello={"ticket": b"ticket"})), 0
     no_ucx = UcxAccess([], loopback=True, allowed=False)
     for _ in range(connections := draw.below(12)):
@@ -104,6 +113,8 @@ def fuzz_shard_frames(draw):
     status = store.status()
     assert status.leases == status.reservations == 0
     # Nothing is pinned for good: one block can still take the whole arena.
+    store.retention.clock.follow(store.retention.clock.now_ms() + 1000 * MAX_PIN_S + 1000)
+    store.pins.tend()
     put = store.reserve(b"n" * 16, np.array([ARENA_BYTES]), b"", 1, 0)
     assert put.reservation.payload_bytes == ARENA_BYTES
     return refusals < connections / 2

@@ -94,7 +94,7 @@ class Prompt:
         return self._with_params(self.body, handed_on)
 
     def _with_params(self, body: dict[str, Any], ours: dict[str, Any]) -> bytes:
-        """What the caller says about retention holds on every replica, and outranks a translation."""
+        """The caller's own retention holds on every replica, and outranks a translation."""
         given = body.get("kv_transfer_params")
         given = given if isinstance(given, dict) else {}
         if ours:
