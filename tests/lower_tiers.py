@@ -60,9 +60,9 @@ def served(tier, keys):
 class Rig:
     """Does what a session does."""
 
-    def __init__(self, capacity_bytes, *tiers, **more):
+    def __init__(self, capacity_bytes, *tiers, policy=None, **more):
         self.arena = v.page_buffer(capacity_bytes)
-        self.tiered = TieredStore(self.arena, HitDensityPolicy(), tiers, **more)
+        self.tiered = TieredStore(self.arena, policy or HitDensityPolicy(), tiers, **more)
 
     def __enter__(self):
         return self

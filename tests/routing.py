@@ -34,7 +34,7 @@ class FakeVllm(ThreadingHTTPServer):
         self.name, self.url = name, f"http://127.0.0.1:{self.server_port}"
         self.holds, self.status, self.padding = set(), 200, ""
         self.requests, self.tokenized, self.hang_ups = [], [], []
-        self.connections = []
+        self.connections, self.sessions = [], []
         threading.Thread(target=self.serve_forever, args=[0.01]).start()
 
     def close(self):
@@ -73,6 +73,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(json.dumps({"tokens": tokenize(body)}))
             return
         self.server.requests.append((body, self.headers["Authorization"]))
+        self.server.sessions.append(self.headers["X-Session-ID"])
         if self.server.status != 200 or not body.get("stream"):
             self._pass("queued")
             handed_on = {"kv_transfer_params": {"do_remote_prefill": True}}
@@ -109,9 +110,9 @@ class Caller:
         connection = HTTPConnection("127.0.0.1", self.port, timeout=30)
         return self._stack.enter_context(closing(connection))
 
-    def send(self, prompt=None, **more):
+    def send(self, prompt=None, path=None, **more):
         """Returns the connection, without waiting for an answer."""
-        path = "/v1/chat/completions" if "messages" in more else "/v1/completions"
+        path = path or ("/v1/chat/completions" if "messages" in more else "/v1/completions")
         body = {"model": "model", "stream": True} | ({"prompt": prompt} if prompt else {}) | more
         headers = {"Content-Type": "application/json", "Authorization": "Bearer key"}
         (connection := self.connect()).request("POST", path, json.dumps(body), headers)

@@ -35,7 +35,9 @@ _KEYS_BETWEEN_TRIMS = 2048
 # A block is worth a put unless it would be among this share of the tier that is evicted first.
 _MARGINAL_SHARE = 1 / 32
 _SAMPLE_SLOTS = 1024
-_TICK_S = 1e-6
+_TICK_S, _LEAST_READS = 1e-6, 1e-9
+# A session is fetched ahead once it is worth more than this share of the tier.
+_RETURNING_SHARE = 1 / 4
 # Lookups wait while returning sessions are listed.
 _MAX_RETURNING, _MAX_CHAIN = 4, 1 << 14
 # `np.add.at` takes a slow path when it is given a Python integer.
@@ -66,7 +68,7 @@ class HitDensityPolicy:
         self._by_age_until = 0
         self._table = GhostTable()
         self._candidates = EvictionCandidates(self._table, self.model)
-        self._recorder = UseRecorder(self._table, self.model, self._candidates.offer)
+        self._recorder = UseRecorder(self._table, self.model, self._revalue)
         self._checkpoints = CheckpointIndex()
         self._node_by_slot: Numbers = np.zeros(1, np.int64)
         self._admitted_blocks = 0
@@ -191,7 +193,10 @@ class HitDensityPolicy:
 
     def demand(self, keys: bytes) -> Reals:
         table, nodes = self._table, self._table.find(keys)
-        reads = self.model.late_reuses(table.traits[nodes], self._candidates.usual_stay_s)
+        # The comparison with a block without traits cancels out much of the model's own drift.
+        traits = np.append(table.traits[nodes], 0)
+        reads = self.model.late_reuses(traits, self._candidates.usual_stay_s) + _LEAST_READS
+        reads = reads[:-1] / reads[-1]
         costs = self._candidates.cost_by_level
         reads *= costs.take(table.cost_level[nodes]) / costs[0]
         return np.where(table.last_event[nodes], reads, np.nan)
@@ -207,7 +212,7 @@ class HitDensityPolicy:
         if not absent.any():
             return []
         values = self._candidates.values(ends) * absent
-        usual_value = _quantile(self._candidates.values(self._sample_stored()), 1 / 2)
+        usual_value = _quantile(self._candidates.values(self._sample_stored()), _RETURNING_SHARE)
         best = [
             at for at in values.argsort()[: -_MAX_RETURNING - 1 : -1] if values[at] > usual_value
         ]

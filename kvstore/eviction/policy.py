@@ -152,7 +152,10 @@ class Policy(Protocol):
         """Forgets unpinned blocks out of turn, but not their children."""
 
     def demand(self, keys: bytes) -> Reals:
-        """Returns how often each block should be read from a lower tier, or NaN if unknown."""
+        """Returns how much each block should save in a lower tier, or NaN if that is unknown.
+
+        It is 1 for a block of a first turn.
+        """
 
     def returning(self) -> list[bytes]:
         """Returns the evicted chains of sessions that are about to come back, each only once."""

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from kvstore.base.labels import ANY_MODEL
+from kvstore.base.labels import ANY_MODEL, model_tag
 from kvstore.shard.cluster.membership import HEARTBEAT_S, Membership
 from kvstore.shard.purge_log import EVERY_TENANT, PurgeLog
 from kvstore.shard.tenants import TenantRegistry
@@ -72,6 +72,8 @@ class Purger:
     def _tags_of(self, model: str) -> set[int]:
         if tags := self._models.tags_of(model, self._cluster_models()):
             return tags
+        if self._membership and not self._membership.connected:  # The others may know it.
+            return {model_tag(model)}
         if self._membership:  # Another shard may have met the model since its last heartbeat.
             time.sleep(2 * HEARTBEAT_S)
             if tags := self._models.tags_of(model, self._cluster_models()):

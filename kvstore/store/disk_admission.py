@@ -11,7 +11,7 @@ from kvstore.store.memory_tier import MemoryTier
 # While more than this share of a day's budget is left, every block is written.
 _AMPLE_SHARE = 0.9
 # Demand is sorted into bins, eight for each doubling, and only its order matters.
-_BINS, _BINS_PER_DOUBLING, _LOWEST_LOG_DEMAND = 256, 8, -24
+_BINS, _BINS_PER_DOUBLING, _LOWEST_LOG_DEMAND = 256, 8, -16
 # A block with less than this share of the usual demand is of next to no use.
 _USELESS_SHARE = 1 / 16
 # What was offered fades over this share of the disk, or of a day's budget if that is less.

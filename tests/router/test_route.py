@@ -311,3 +311,55 @@ def test_the_command_finishes_its_answers_before_it_stops(site, shared_shard):
 def test_the_command_line_starts_without_the_routers_libraries():
     script = "import sys, kvstore.cli; assert not {'aiohttp', 'msgspec', 'zmq'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+EPHEMERAL = {"type": "ephemeral"}
+
+
+def said(text, **more):
+    return [{"role": "user", "content": [{"type": "text", "text": text, **more}]}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "params", "ignored"),
+    [
+        ({"prompt": "a", "prompt_cache_retention": "24h"}, {"kvstore_retain_s": 86_400}, 0),
+        ({"prompt": "a", "prompt_cache_retention": "in_memory"}, None, 0),
+        ({"prompt": "a", "prompt_cache_retention": ["24h"], "prompt_cache_key": 5}, None, 2),
+        ({"messages": said("a", cache_control=EPHEMERAL)}, {"kvstore_retain_s": 300}, 0),
+        (
+            {"messages": said("a"), "tools": [{"cache_control": EPHEMERAL | {"ttl": "1h"}}]},
+            {"kvstore_retain_s": 3600},
+            0,
+        ),
+        ({"messages": said("a", cache_control=EPHEMERAL | {"ttl": "1y"})}, None, 1),
+        (
+            {"prompt": "a", "cache_control": EPHEMERAL, "kv_transfer_params": {"kvstore_ttl_s": 9}},
+            {"kvstore_retain_s": 300, "kvstore_ttl_s": 9},
+            0,
+        ),
+    ],
+)
+def test_the_caching_fields_of_other_apis_are_translated(site, fields, params, ignored):
+    proxy = site.start_proxy(vllm := site.start_vllm("a"))
+    proxy.who_answers(path="/v1/messages" if "messages" in fields else None, **fields)
+    assert vllm.requests[0][0].get("kv_transfer_params") == params
+    assert proxy.metric("ignored_hints_total") == ignored
+
+
+def test_a_prompt_cache_key_names_the_session_whatever_its_text(site):
+    proxy = site.start_proxy(vllm := site.start_vllm("a"))
+    for key in ("é\r\nX-Evil: 1", "other", "é\r\nX-Evil: 1", None):
+        proxy.who_answers("a", prompt_cache_key=key)
+    first, other, again, none = vllm.sessions
+    assert (first == again != other, first.isalnum(), none) == (True, True, None)
+
+
+def test_a_callers_retention_reaches_both_sides_of_a_hand_over(site):
+    prefiller, decoder = site.start_vllm("prefill"), site.start_vllm("decode")
+    proxy = site.start_proxy(decoder, prefillers=[prefiller])
+    proxy.who_answers(SYSTEM, kv_transfer_params={"max_offload_tokens": 0})
+    assert [each.requests[0][0]["kv_transfer_params"] for each in (prefiller, decoder)] == [
+        {"max_offload_tokens": 0, "do_remote_decode": True},
+        {"max_offload_tokens": 0, "do_remote_prefill": True},
+    ]

@@ -60,7 +60,12 @@ def test_a_model_goes_from_every_tier_and_can_be_stored_again(start_shard, tmp_p
         assert in_files(tmp_path, gone) == 40
         report = purge(shard, "--model", "org/a")
         assert (report["done"], report["removed_blocks"]) == (["this shard"], 45)
-        assert "Removed 0 blocks" in command("purge", shard.address, "--model", "org/c").stdout
+        assert "Removed 0 blocks" in command("purge", shard.address, "--model", "org/a").stdout
+        misspelt = command("purge", shard.address, "--model", "org/c")
+        assert misspelt.returncode
+        assert (
+            "never seen a model 'org/c', so nothing was purged. It knows org/a" in misspelt.stderr
+        )
         assert [checked_get(cache, k, SIZE) for k in (gone, kept, named, unnamed)] == [0, 40, 5, 0]
         assert in_files(tmp_path, gone + unnamed) == 0
         assert [tier.blocks for tier in status(shard).tiers] == [45, 45]

@@ -130,7 +130,7 @@ def test_a_lookup_starts_the_fetch(start):
 
 
 def test_a_scan_spares_the_hot_blocks_and_a_second_read_makes_a_block_hot(start):
-    shard, cache = start(128 * BLOCK)
+    shard, cache = start(160 * BLOCK)
     cold, hot = [chain(name, 32) for name in range(16)], chain("hot", 80)
     store(shard, cache, [*cold, hot])
 

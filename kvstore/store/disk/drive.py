@@ -81,6 +81,7 @@ class Drive:
         capacity_bytes: int,
         bytes_per_day: int | None,
         budget_fraction: float,
+        budget_clock: Callable[[], float],
         catalogue: RankedCatalogue,
         counts: TierCounters,
     ) -> None:
@@ -91,7 +92,9 @@ class Drive:
         )
         rated_bytes = _DRIVE_WRITES_PER_DAY * max(folder.filesystem_bytes, capacity_bytes)
         self.budget = WriteBudget(
-            int((bytes_per_day or rated_bytes) * budget_fraction), *folder.ledger.spent
+            int((bytes_per_day or rated_bytes) * budget_fraction),
+            *folder.ledger.spent,
+            budget_clock,
         )
         self.used_bytes = _OVERHEAD_BYTES
         self._catalogue = catalogue

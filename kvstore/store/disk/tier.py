@@ -60,6 +60,7 @@ class DiskTier:
         bytes_per_day: int | None = None,
         retention: Retention | None = None,
         budget_fraction: float = 1.0,
+        budget_clock: Callable[[], float] = time.time,
     ) -> None:
         """`budget_fraction` is this tenant's fraction of each drive's write budget."""
         self.counts = TierCounters()
@@ -68,7 +69,15 @@ class DiskTier:
         # The store sets this, to tell a reclaim which blocks are worth writing again.
         self.worth_moving: Callable[[bytes], Flags | bool] = lambda keys: True
         self._drives = [
-            Drive(folder, size, bytes_per_day, budget_fraction, self.catalogue, self.counts)
+            Drive(
+                folder,
+                size,
+                bytes_per_day,
+                budget_fraction,
+                budget_clock,
+                self.catalogue,
+                self.counts,
+            )
             for folder, (_, size) in zip(lock_folders(specs), specs, strict=True)
         ]
         self.readers = self.writers = _QUEUE_DEPTH * len(specs)
