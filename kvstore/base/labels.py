@@ -107,6 +107,10 @@ class Retention:
         return self.purges != self.swept_purges
 
     @property
+    def may_be_dead(self) -> bool:
+        return bool(self.purges or self.ttl_s or self.has_expiring)
+
+    @property
     def must_hide(self) -> bool:
         """Whether the tiers may list dead blocks that must not be served until the next sweep."""
         return self.has_expiring or self.purges != self.swept_purges
@@ -145,13 +149,12 @@ class Retention:
 
     def note(self, marks: Marks) -> None:
         """Must be told of all blocks that enter a tier."""
-        if not len(labels := marks["label"]):
-            return
-        self.clock.note_label(int(labels.max()))
+        labels = set(marks["label"].tolist())
+        self.clock.note_label(max(labels, default=0))
         if np.count_nonzero(marks["expires_at_ms"]):
             self.has_expiring = True
         if len(self.seen_models) < _MAX_SEEN_MODELS:
-            self.seen_models.update(models_of(labels).tolist())
+            self.seen_models.update([label & _MODEL_MASK for label in labels])
 
     def is_purged(self, marks: Marks) -> Flags:
         labels, purged = marks["label"], np.zeros(len(marks), np.bool_)

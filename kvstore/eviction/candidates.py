@@ -20,8 +20,9 @@ _MAX_CANDIDATES = 256
 # Of a sample, only the lowest of this many become candidates.
 _RANKED_PER_CANDIDATE = 16
 _STAY_WEIGHT = 1 / 64
-# A candidate is a block's value, its time of last use, minus its sequence number, and its node.
-_Candidate = tuple[float, float, int, int]
+# A candidate is a block's value, its time of last use, minus its sequence number and its node, and
+# then its traits, holders and state.
+_Candidate = tuple[float, float, int, int, int, int, int]
 
 
 class EvictionCandidates:
@@ -108,30 +109,29 @@ class EvictionCandidates:
         for node in {self._next, *changed} if heap else ():
             if table.is_leaf.item(node) and (entry := self._entry(node))[0] <= self._ceiling:
                 heapq.heappush(heap, entry)
-        self._next = 0
+        self._next, columns = 0, (table.used_at, table.traits, table.holders, table.state)
         while heap or self._rank():
-            stale = heapq.heappop(heap)
-            if not table.slot.item(node := stale[3]) or table.ref_count.item(node):
-                continue
-            entry = self._entry(node)
-            if entry[1] == stale[1] and entry[0] <= stale[0] * (1 + math.copysign(1e-9, stale[0])):
-                if entry[0] < below or below == math.inf:
-                    return node
-                heapq.heappush(heap, entry)
+            _, used_at, _, node, *stamp = heap[0]
+            is_leaf = table.slot.item(node) and not table.ref_count.item(node)
+            # A block that has changed has been offered again, and has a newer entry.
+            if not is_leaf or [used_at, *stamp] != [each.item(node) for each in columns]:
+                heapq.heappop(heap)
+            elif below < math.inf and self._entry(node)[0] >= below:
                 break
-            if entry[0] <= self._ceiling:
-                heapq.heappush(heap, entry)
+            else:
+                return heapq.heappop(heap)[3]
         return 0
 
     def _entry(self, node: int) -> _Candidate:
         table = self._table
         used_at, sequence = table.used_at.item(node), table.sequence.item(node)
+        traits, holders = table.traits.item(node), table.holders.item(node)
         if state := table.state.item(node):
-            return math.inf if state == UNWRITTEN else -sequence, used_at, -sequence, node
-        held = table.holders.item(node) != 0
-        density = self._model.density(table.traits.item(node), table.now - used_at, held)
-        value = density * self.cost_by_level.item(table.cost_level.item(node))
-        return value, used_at, -sequence, node
+            value = math.inf if state == UNWRITTEN else -sequence
+        else:
+            density = self._model.density(traits, table.now - used_at, holders != 0)
+            value = density * self.cost_by_level.item(table.cost_level.item(node))
+        return value, used_at, -sequence, node, traits, holders, state
 
     def _rank(self) -> bool:
         """Fills the empty heap, and returns False if no block can be evicted."""
@@ -153,7 +153,8 @@ class EvictionCandidates:
             )
             count = _MAX_CANDIDATES if step == 1 else len(nodes) // _RANKED_PER_CANDIDATE + 1
             lowest = np.lexsort(columns[2::-1])[:count]
-            self._heap += zip(*(column[lowest].tolist() for column in columns), strict=True)
+            stamps = (column[nodes] for column in (table.traits, table.holders, table.state))
+            self._heap += zip(*(each[lowest].tolist() for each in (*columns, *stamps)), strict=True)
             self._ceiling = math.inf if len(lowest) == leaf_count else self._heap[-1][0]
             return True
         return False

@@ -27,8 +27,8 @@ from kvstore.keys import run_named_by
 # These events tell of a use. A read shows only part of a prompt, so its blocks get their traits
 # again when the put of the rest arrives.
 PUT, READ, REPORT = range(1, 4)
-# The model is taught after this many prompts or blocks, whichever comes first.
-_LESSON_PROMPTS, _MAX_LESSON_BLOCKS = 16, 16_384
+# The model is taught after this many prompts, within these bounds on the number of blocks.
+_LESSON_PROMPTS, _MIN_LESSON_BLOCKS, _MAX_LESSON_BLOCKS = 16, 1024, 16_384
 _MIN_HALF_LIFE_TURNOVERS = 2
 _MAX_BLOCKS = (1 << 31) - 1
 
@@ -99,11 +99,11 @@ class UseRecorder:
         table.depth[nodes] = depths
         # The blocks that the same prompt read, or put just before, get their final traits too.
         head, last_event = [], table.last_event.data
-        for node in table.ancestors(parent):
+        for node in table.ancestors(parent) if parent else ():
             if last_event[node] != READ and not is_prompt_end(table.traits.item(node)):
                 break
             head.append(node)
-        chain = np.concatenate((np.array(head[::-1], np.int64), nodes))
+        chain = np.concatenate((head[::-1], nodes)) if head else nodes
         if parent:
             table.parent[nodes[0]] = parent
         self._stamp(chain, prompt, PUT, int(np.count_nonzero(offer.computed)))
@@ -149,7 +149,9 @@ class UseRecorder:
 
     def teach_model_if_due(self) -> None:
         table, used_blocks = self._table, self.used_blocks - self._taught_at_blocks
-        if self._prompts < _LESSON_PROMPTS and used_blocks < _MAX_LESSON_BLOCKS:
+        if used_blocks < (
+            _MIN_LESSON_BLOCKS if self._prompts >= _LESSON_PROMPTS else _MAX_LESSON_BLOCKS
+        ):
             return
         nodes, step = table.sample()
         # A piece counts as evidence only while it can still be read.

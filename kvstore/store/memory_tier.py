@@ -191,6 +191,7 @@ class MemoryTier:
             # The parent is looked up again because the lease may have expired. That is done before
             # publishing, so that no block can become its own parent.
             parent = self._index.find(reservation.parent) if reservation.parent else [0]
+            bytes_before = self._payload_bytes
             won = self._publish(reservation, np.ones(len(reservation.slots), np.bool_))
             new = reservation.slots[won]
 
@@ -216,7 +217,7 @@ class MemoryTier:
             else:
                 self._policy.touch(chain[chain != 0].tolist())
 
-            self._counts["written_bytes"] += int(self._allocator.size_by_slot[new].sum())
+            self._counts["written_bytes"] += self._payload_bytes - bytes_before
             self._counts["stored_blocks"] += len(new)
             self._counts["duplicate_blocks"] += len(won) - len(new)
             self._counts["declined_blocks"] += reservation.declined_blocks
@@ -422,11 +423,9 @@ class MemoryTier:
 
     def _count_worth_room(self, sizes: Numbers, offer: Offer | None) -> int:
         """Evicts only what is worth less than a put's blocks, and returns how many then fit."""
+        if not (offer and len(sizes) and (victims := self._policy.lesser_than(offer))):
+            return len(sizes)
         needed_bytes = aligned(sizes).cumsum()
-        if not len(sizes) or needed_bytes[-1] <= self.free_bytes:
-            return len(sizes)
-        if not (offer and (victims := self._policy.lesser_than(offer))):
-            return len(sizes)
         self._evict(int(needed_bytes[-1]) - self.free_bytes, victims=victims)
         return int(needed_bytes.searchsorted(self.free_bytes, "right"))
 
@@ -459,11 +458,14 @@ class MemoryTier:
             marks = np.zeros(len(slots), MARKS)
             marks["label"] = self._retention.label(ANY_MODEL)
         self._retention.note(marks)
-        won &= ~self._retention.is_dead(marks)
+        if self._retention.may_be_dead:
+            won &= ~self._retention.is_dead(marks)
         won[won] = self._index.publish(slots[won])
-        if not won.all():
+        lost_bytes = 0
+        if np.count_nonzero(won) < len(won):
+            lost_bytes = int(self._allocator.size_by_slot[slots[~won]].sum())
             self._free(slots[~won])
-        self._payload_bytes += int(self._allocator.size_by_slot[slots[won]].sum())
+        self._payload_bytes += reservation.payload_bytes - lost_bytes
         if (highest := int(slots.max(initial=0))) >= len(self._marks_by_slot):
             self._marks_by_slot = widened(self._marks_by_slot, highest)
             self._cold_by_slot = widened(self._cold_by_slot, highest)
@@ -510,7 +512,8 @@ class MemoryTier:
         self, slots: Numbers, lease_s: float, purpose: LeasePurpose = LeasePurpose.CLIENT
     ) -> Lease:
         ends_at = self._clock() + min(lease_s, MAX_LEASE_S)
-        lease = Lease(slots.tolist(), ends_at, purpose, self._allocator.size_by_slot[slots].sum())
+        size_bytes = self._allocator.size_by_slot[slots].sum() if len(slots) else 0
+        lease = Lease(slots.tolist(), ends_at, purpose, size_bytes)
         self._policy.pin(lease.slots)
         self._leases.add(lease)
         return lease

@@ -116,7 +116,9 @@ def test_a_session_is_fetched_from_disk_before_it_returns(tmp_path):
             rig.get(keys, KIB)
             rig.store(keys, KIB)
         assert rig.tiered.status().prefetched_blocks == 0
-        now[0], expected = trace[-1].at_s, keys_of(trace[-1].chain[:-1])
+        latest = {request.chain[0]: request for request in trace[:-1]}
+        next_due = min(latest.values(), key=lambda request: request.at_s)
+        now[0], expected = trace[-1].at_s, keys_of(next_due.chain)
         assert not rig.tiered.memory.holds(expected).all()
         rig.tiered.prefetch_returning()
         wait_until(lambda: rig.tiered.memory.holds(expected).all())

@@ -129,8 +129,9 @@ def test_a_lookup_starts_the_fetch(start):
     assert checked_get(cache, keys, BLOCK) == status(shard).tiers[0].read_blocks == 40
 
 
-def test_a_scan_spares_the_hot_blocks_and_a_second_read_makes_a_block_hot(start):
-    shard, cache = start(160 * BLOCK)
+@pytest.mark.parametrize("policy", ["placement", "lru"])
+def test_a_scan_spares_the_hot_blocks_and_a_second_read_makes_a_block_hot(start, policy):
+    shard, cache = start(128 * BLOCK, "--policy", policy)
     cold, hot = [chain(name, 32) for name in range(16)], chain("hot", 80)
     store(shard, cache, [*cold, hot])
 
@@ -142,8 +143,10 @@ def test_a_scan_spares_the_hot_blocks_and_a_second_read_makes_a_block_hot(start)
     assert sum(map(fetched_by, cold[:12] * 2)) >= 2 * 11 * 32
     assert fetched_by(hot) == 0
     assert [fetched_by(cold[0]) for _ in range(3)][-1] == 0
-    sum(map(fetched_by, cold[1:12]))
-    assert fetched_by(cold[0]) == 0
+    # The default policy has seen here that a burst of reads ends, and that the others come back.
+    if policy == "lru":
+        sum(map(fetched_by, cold[1:12]))
+        assert fetched_by(cold[0]) == 0
 
 
 @pytest.mark.parametrize("by", [signal.SIGTERM, signal.SIGKILL])
