@@ -84,9 +84,10 @@ class EvictionCandidates:
         used_at, traits = table.used_at.data, table.traits.data
         holders, state = table.holders.data, table.state.data
         while node := self._pop(below):
-            stamp = (used_at[node], traits[node], holders[node], state[node])
             if state[node] == VALUED:
                 self.usual_stay_s += (table.now - used_at[node] - self.usual_stay_s) * _STAY_WEIGHT
+            last_used_at, its_traits = used_at[node], traits[node]
+            its_holders, its_state = holders[node], state[node]
             while node:
                 if parent := protected_parent[node]:
                     protected_parent[node] = 0
@@ -96,9 +97,13 @@ class EvictionCandidates:
                 freed, slot[node], is_leaf[node] = slot[node], 0, False
                 table.stored_blocks -= 1
                 node = self._next = parent if slot[parent] and not ref_count[parent] else 0
-                is_leaf[node] = node != 0
                 yield freed
-                if stamp != (used_at[node], traits[node], holders[node], state[node]):
+                if not (
+                    used_at[node] == last_used_at
+                    and traits[node] == its_traits
+                    and holders[node] == its_holders
+                    and state[node] == its_state
+                ):
                     break
 
     def _pop(self, below: float) -> int:
@@ -106,6 +111,7 @@ class EvictionCandidates:
         table, heap = self._table, self._heap
         changed = [node for leaves in self._changed for node in leaves.tolist()]
         self._changed.clear()
+        table.is_leaf[self._next] = self._next != 0
         for node in {self._next, *changed} if heap else ():
             if table.is_leaf.item(node) and (entry := self._entry(node))[0] <= self._ceiling:
                 heapq.heappush(heap, entry)

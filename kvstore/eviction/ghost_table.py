@@ -89,10 +89,11 @@ class GhostTable:
         new = self._claim(np.frombuffer(keys, KEY)[found == 0])
         won = self._index.publish(new)
         self.used_at[new] = self.now
-        if np.count_nonzero(won) < len(new):  # The same key was given twice.
-            self._index.recycle(new[~won])
-            new = new[won]
-        self.assign_sequence(new)
+        if np.count_nonzero(won) == len(found):
+            self.assign_sequence(new)
+            return new
+        self._index.recycle(new[~won])  # The same key may have been given twice.
+        self.assign_sequence(new[won])
         return self.find(keys)
 
     def abandon(self, nodes: Numbers) -> None:

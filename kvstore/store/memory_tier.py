@@ -309,7 +309,7 @@ class MemoryTier:
         for step in in_steps(self._index.end_slot):
             with self._lock:
                 slots = self._index.published_slots(step)
-                self._remove(slots[self._retention.is_dead(self._marks_by_slot[slots])])
+                self._remove(slots[self._retention.is_dead(self._marks_by_slot.take(slots))])
 
     def begin_promotion(
         self, keys: bytes, sizes: Numbers, revocable: LeasePurpose
@@ -410,7 +410,7 @@ class MemoryTier:
         """Returns the keys' slots. Dead blocks that the sweep has not reached are removed now."""
         slots = self._index.find(keys)
         if self._retention.must_hide:
-            dead = self._retention.is_dead(self._marks_by_slot[slots]) & (slots != 0)
+            dead = self._retention.is_dead(self._marks_by_slot.take(slots)) & (slots != 0)
             self._remove(np.unique(slots[dead]))
             slots[dead] = 0
         return slots
@@ -470,7 +470,8 @@ class MemoryTier:
             self._marks_by_slot = widened(self._marks_by_slot, highest)
             self._cold_by_slot = widened(self._cold_by_slot, highest)
             self._kept_by_slot = widened(self._kept_by_slot, highest)
-        self._marks_by_slot[slots], self._cold_by_slot[slots] = marks, False
+        self._marks_by_slot.put(slots, marks)
+        self._cold_by_slot[slots] = False
         return won
 
     def _remove(self, slots: Numbers) -> None:

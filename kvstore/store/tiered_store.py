@@ -249,7 +249,7 @@ class TieredStore:
         The new blocks are queued for the lower tiers. Every offered key has its marks.
         """
         reservation, new = put.reservation, put.reservation.positions
-        reservation.marks, reservation.ranked = marks[new], kind == pb.HANDED_OFF
+        reservation.marks, reservation.ranked = marks.take(new), kind == pb.HANDED_OFF
         reservation.cause = _CAUSES.get(kind, Cause.MOVED)
         all_written = self._lower_tier_writable() and not (
             self._admission and self._admission.is_choosy
