@@ -91,11 +91,9 @@ class Drive:
             paged(self.capacity_bytes // _SEGMENTS_PER_DRIVE), _MAX_SEGMENT_BYTES
         )
         rated_bytes = _DRIVE_WRITES_PER_DAY * max(folder.filesystem_bytes, capacity_bytes)
-        self.budget = WriteBudget(
-            int((bytes_per_day or rated_bytes) * budget_fraction),
-            *folder.ledger.spent,
-            budget_clock,
-        )
+        daily_bytes = int((bytes_per_day or rated_bytes) * budget_fraction)
+        spent_bytes, spent_at = folder.ledger.spent
+        self.budget = WriteBudget(daily_bytes, spent_bytes, spent_at, budget_clock)
         self.used_bytes = _OVERHEAD_BYTES
         self._catalogue = catalogue
         self._counts = counts
