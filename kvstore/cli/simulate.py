@@ -32,7 +32,7 @@ _MAX_CHECKPOINT_BLOCKS = 4096
     type=click.Choice(POLICIES, case_sensitive=False),
     help="Run this one alone.  [default: placement, with the others beside it]",
 )
-@option("--shards", type=click.IntRange(1, MAX_SHARDS), default=1, help="For placement and lru.")
+@option("--shards", type=click.IntRange(1, MAX_SHARDS), default=1, help="For placement, lru and arc.")
 @option(
     "--checkpoint-blocks",
     type=click.IntRange(0, _MAX_CHECKPOINT_BLOCKS),

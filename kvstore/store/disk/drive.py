@@ -187,11 +187,13 @@ class Drive:
                 headers = np.concatenate(segment.expiring)
                 due = headers["expires_at_ms"] <= now_ms
                 segment.expiring = [headers[~due]]
+                if self._closed or not (due.any() or segment.dropped):
+                    continue
                 if segment.dropped or due.all():
                     self._expiring.discard(segment)
                 self._spend(int(seg.sizes_of(headers)[due].sum()))
             try:
-                if due.any() and not segment.dropped:
+                if not segment.dropped:
                     places = headers[due][["offset", "size"]].tolist()
                     write_zeros(self.folder.path / segment.name, places)
             except OSError as error:
