@@ -1,4 +1,4 @@
-"""Reads Mooncake's trace format: a JSON object a line, with `input_length` and `hash_ids`."""
+"""Reads Mooncake's and Qwen-Bailian's traces: a line of JSON with `hash_ids` for each request."""
 
 import gzip
 import io
@@ -6,7 +6,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +48,31 @@ def read_trace(path: Path) -> list[Request]:
     if not any(request.tokens for request in trace):
         raise ValueError(f"{path} has no request with any tokens")
     return trace
+
+
+def fits_block_tokens(trace: Sequence[Request], block_tokens: int) -> bool:
+    """Says whether the trace has about one id for every so many tokens."""
+    tokens, ids = sum(each.tokens for each in trace), sum(len(each.chain) for each in trace)
+    return ids > 0 and abs(tokens / block_tokens - ids) <= len(trace)
+
+
+def find_block_tokens(trace: Sequence[Request]) -> int:
+    """Returns the tokens that one id stands for. Another size would make every figure wrong."""
+    tokens, ids = sum(each.tokens for each in trace), sum(len(each.chain) for each in trace)
+    if fits_block_tokens(trace, BLOCK_TOKENS):
+        return BLOCK_TOKENS
+    # A last block may be partly filled, and may have an id or not.
+    sizes = [
+        size
+        for size in (1 << power for power in range(16))
+        if all(abs(each.tokens / size - len(each.chain)) < 1 for each in trace)
+    ]
+    if not ids or len(sizes) != 1:
+        raise ValueError(
+            f"the trace has {ids:,} hash_ids for {tokens:,} tokens, which shows no one size of "
+            "block: give --block-tokens"
+        )
+    return sizes[0]
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -92,8 +117,10 @@ def _parse(line: str) -> tuple[int, list[int | str], float | None, int]:
         raise ValueError(f"hash_ids must be a list of integers or strings, not {ids!r:.40}")
     if len(ids) > MAX_KEYS_PER_CALL:
         raise ValueError(f"{len(ids):,} hash_ids are over the limit of {MAX_KEYS_PER_CALL:,}")
-    at_ms, answer_tokens = _number(fields.get("timestamp")), _number(fields.get("output_length"))
-    at_s = None if at_ms is None else at_ms / 1000
+    at_s, answer_tokens = _number(fields.get("timestamp")), _number(fields.get("output_length"))
+    # Only Qwen-Bailian's records name a parent, and only their times are in seconds already.
+    if at_s is not None and "parent_chat_id" not in fields:
+        at_s /= 1000
     return int(tokens), ids, at_s, int(min(max(answer_tokens or 0, 0), (1 << 32) - 1))
 
 

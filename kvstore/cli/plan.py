@@ -72,7 +72,7 @@ _KV_VALUE_BYTES = {"auto": None, "fp8": 1, "bfloat16": 2, "float16": 2, "float32
     default=0,
     help="That serve the trace, each with a prefix cache of its own.",
 )
-@option("--block-tokens", type=click.IntRange(1), default=512, help="Of one of the trace's ids.")
+@option("--block-tokens", type=click.IntRange(1), help="Of one id, if the lengths do not show it.")
 @option("--copies", type=click.IntRange(1, 4), default=1, help="Of each block.")
 @option(
     "--assume",

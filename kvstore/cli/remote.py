@@ -39,7 +39,9 @@ def with_credentials(command: Callable[..., None]) -> Callable[..., None]:
         **others: Any,
     ) -> None:
         tls = Tls(tls_ca, tls_cert, tls_key, tls_name)
-        credentials = Credentials(admin_token or token or "", tls if tls != Tls() else None)
+        credentials = Credentials(
+            admin_token or token or "", tls if tls != Tls() else None, token or ""
+        )
         command(credentials=credentials, **others)
 
     for add_option in reversed(_OPTIONS):

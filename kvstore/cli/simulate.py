@@ -32,7 +32,9 @@ _MAX_CHECKPOINT_BLOCKS = 4096
     type=click.Choice(POLICIES, case_sensitive=False),
     help="Run this one alone.  [default: placement, with the others beside it]",
 )
-@option("--shards", type=click.IntRange(1, MAX_SHARDS), default=1, help="For placement, lru and arc.")
+@option(
+    "--shards", type=click.IntRange(1, MAX_SHARDS), default=1, help="For placement, lru and arc."
+)
 @option(
     "--checkpoint-blocks",
     type=click.IntRange(0, _MAX_CHECKPOINT_BLOCKS),
@@ -44,7 +46,7 @@ _MAX_CHECKPOINT_BLOCKS = 4096
     is_flag=True,
     help="Store a checkpoint after every block, not only where a prompt ends or branches.",
 )
-@option("--block-tokens", type=click.IntRange(1), default=512, help="Of one of the trace's ids.")
+@option("--block-tokens", type=click.IntRange(1), help="Of one id, if the lengths do not show it.")
 @option(
     "--token-size",
     "token_bytes",
@@ -69,17 +71,17 @@ def simulate(
     shards: int,
     checkpoint_blocks: int,
     checkpoint_every_block: bool,
-    block_tokens: int,
+    block_tokens: int | None,
     token_bytes: int,
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    """Run the shard's eviction policy over TRACE, a file in Mooncake's format."""
+    """Run the shard's eviction policy over TRACE, in Mooncake's or Qwen-Bailian's format."""
     from kvstore.analysis.hybrid import Checkpoints
     from kvstore.analysis.plot import check_target, draw, sizes_to_try
     from kvstore.analysis.replicas import Fleet
     from kvstore.analysis.simulate import Simulation
-    from kvstore.analysis.trace import read_trace
+    from kvstore.analysis.trace import find_block_tokens, read_trace
 
     if checkpoint_blocks:
         _check_hybrid_options(policy, replica_blocks)
@@ -92,7 +94,9 @@ def simulate(
             check_target(plot)
         fleet = Fleet(replicas, replica_blocks, router)
         checkpoints = Checkpoints(checkpoint_blocks, checkpoint_every_block)
-        simulation = Simulation(read_trace(trace), fleet, block_tokens, shards, checkpoints)
+        requests = read_trace(trace)
+        block_tokens = block_tokens or find_block_tokens(requests)
+        simulation = Simulation(requests, fleet, block_tokens, shards, checkpoints)
     except (OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     all_policies = SHARD_POLICIES if checkpoint_blocks else POLICIES
@@ -112,6 +116,7 @@ def simulate(
         **outcomes[names[0]],
         "requests": len(simulation.steps),
         "distinct_blocks": simulation.distinct_blocks,
+        "block_tokens": block_tokens,
         "tier_blocks": tier_blocks,
         "tier_bytes": tier_blocks * block_bytes,
         "checkpoint_blocks": checkpoint_blocks,

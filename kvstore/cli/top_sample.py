@@ -6,6 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
+
+from kvstore.base.arrays import Numbers
 from kvstore.client.cluster_view import ClusterView
 from kvstore.client.inspection import Peer, ask_peers
 from kvstore.client.scatter_gather import ScatterGather
@@ -74,7 +77,10 @@ class Sampler:
         self._peers = self._peers_of(address)
         self._fleet: ClusterView | None = None
         self._saved_s_per_byte: dict[str, float] = {}
-        answers = [answer for _, _, answer in self._peers if answer]
+        # Each shard's last answer, and the sums of `_counted` over the runs that have ended.
+        self._latest = {shard.id: answer for shard, _, answer in self._peers if answer}
+        self._of_ended_runs = np.zeros(3, np.int64)
+        answers = list(self._latest.values())
         # Speeds are told only to a tenant, and say nothing of the other tenants' bytes.
         if all(len(answer.tenants) <= 1 for answer in answers):
             self._fleet = ClusterView([address], "tcp", credentials, _TIMEOUT_S)
@@ -89,12 +95,17 @@ class Sampler:
         shards, changes = [], []
         for shard, state, answer in self._peers:
             if answer:
+                if _has_restarted(last := self._latest.get(shard.id, answer), answer):
+                    self._of_ended_runs += _counted(last)
+                self._latest[shard.id] = answer
                 changes.append(change := _Change(earlier.get(shard.id, answer), answer))
                 hit_rate, tiers = _hit_rate([change.lookups_per_s]), change.levels()
             else:
                 hit_rate, tiers = None, {}
             shards.append(Shard(shard.id, shard.address, state, hit_rate, tiers))
         pools = [change.now.pool for change in changes]
+        counted = sum(map(_counted, self._latest.values()), self._of_ended_runs)
+        hit_blocks, miss_blocks, read_bytes = counted.tolist()
         tiers = _totals(shards)
         profiles = self._profiles() if pools else []
         # A model's last speeds still value what was read for it, after its replicas have gone.
@@ -106,7 +117,7 @@ class Sampler:
         elif self._saved_s_per_byte:
             saved = TimeSaved(
                 self._value(tiers["memory"].read_bytes_per_s),
-                self._value(sum(pool.read_bytes for pool in pools)),
+                self._value(read_bytes),
             )
         elif not self._fleet or (replicas and not profiles):
             needs = "a tenant's --token, in place of the admin's"
@@ -114,9 +125,7 @@ class Sampler:
             needs = "replicas that have timed a prefill and a load"
         return Sample(
             hit_rate=_hit_rate([change.lookups_per_s for change in changes]),
-            hit_rate_since_start=_hit_rate(
-                [(pool.lookup_hit_blocks, pool.lookup_miss_blocks) for pool in pools]
-            ),
+            hit_rate_since_start=_hit_rate([(hit_blocks, miss_blocks)]),
             lookup_blocks_per_s=sum(sum(change.lookups_per_s) for change in changes),
             replicas=replicas,
             queued_tokens=sum(each.queued_tokens for each in profiles) if profiles else None,
@@ -160,7 +169,7 @@ class Sampler:
 
 class _Change:
     def __init__(self, before: pb.StatusReply, now: pb.StatusReply) -> None:
-        if now.uptime_s < before.uptime_s:  # it has started again
+        if _has_restarted(before, now):
             before = pb.StatusReply()
         self._before, self.now = before, now
         self.lookups_per_s = (
@@ -189,6 +198,15 @@ class _Change:
     def _rate(self, before: object, now: object, field: str) -> float:
         rise: int = max(getattr(now, field) - getattr(before, field, 0), 0)
         return rise / (self.now.uptime_s - self._before.uptime_s) if rise else 0.0
+
+
+def _counted(answer: pb.StatusReply) -> Numbers:
+    pool = answer.pool
+    return np.array([pool.lookup_hit_blocks, pool.lookup_miss_blocks, pool.read_bytes])
+
+
+def _has_restarted(before: pb.StatusReply, now: pb.StatusReply) -> bool:
+    return now.uptime_s < before.uptime_s or bool((_counted(now) < _counted(before)).any())
 
 
 def _hit_rate(lookups: Sequence[tuple[float, float]]) -> float | None:

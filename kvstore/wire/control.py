@@ -40,6 +40,8 @@ class Credentials:
 
     token: str = field(default="", repr=False)
     tls: Tls | None = None
+    # The admin's token cannot sign in, so a caller that has both gives a tenant's here.
+    tenant_token: str = field(default="", repr=False)
 
 
 class RefusedError(ConnectionError):
@@ -52,7 +54,7 @@ def sign_in(
     """Returns the numeric host that answered, and its reply. Frames must go to that same host."""
     if isinstance(credentials, str):
         credentials = Credentials(credentials)
-    request = pb.SignInRequest(token=credentials.token)
+    request = pb.SignInRequest(token=credentials.tenant_token or credentials.token)
     return _call(address, credentials.tls, "SignIn", request, pb.SignInReply, deadline)
 
 

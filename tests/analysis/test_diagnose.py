@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64encode
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
@@ -263,3 +264,19 @@ def test_secrets_are_sent_and_never_shown():
         said += run("--prometheus", server.address, "--prometheus-token", "s@cret\n").output
     assert server.sent == [f"Basic {b64encode(b'me:s@cret').decode()}", "Bearer s@cret"]
     assert "cret" not in said
+
+
+def test_an_impossible_sample_is_left_out():
+    spiking = [
+        replace(each, points=each.points | {TIMES[1]: 500.0}) if "UTIL" in each.name else each
+        for each in gpu(used_gib=70, active=0.05)
+    ]
+    assert kinds(report_on(spiking)) == ["idle_gpus"]
+
+
+def test_an_older_vllms_name_for_its_cache_usage_is_read():
+    older = [
+        replace(each, name="vllm:gpu_cache_usage_perc") if each.name == m.KV_USAGE else each
+        for each in replica(queue=9, usage=0.8)
+    ]
+    assert kinds(report_on(older)) == ["kv_pressure"]

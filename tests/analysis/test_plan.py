@@ -188,9 +188,9 @@ def test_the_arithmetic_is_what_torch_counts():
 @pytest.mark.parametrize("tokens", [1, 7, 8, 9, 16, 29])
 def test_a_window_limits_the_pairs_of_queries_and_keys(tokens):
     pairs = [(query, key) for query in range(tokens) for key in range(query + 1)]
-    assert Layers("full", 0, 1).pairs(tokens) == len(pairs)
-    assert Layers("sliding", 8, 1).pairs(tokens) == sum(q - k < 8 for q, k in pairs)
-    assert Layers("chunked", 8, 1).pairs(tokens) == sum(q // 8 == k // 8 for q, k in pairs)
+    assert Layers("full", 0, 1, 0).pairs(tokens) == len(pairs)
+    assert Layers("sliding", 8, 1, 0).pairs(tokens) == sum(q - k < 8 for q, k in pairs)
+    assert Layers("chunked", 8, 1, 0).pairs(tokens) == sum(q // 8 == k // 8 for q, k in pairs)
 
 
 @pytest.mark.parametrize(
@@ -264,7 +264,7 @@ def test_a_rate_is_in_bits_or_bytes(text, bytes_per_s):
 @pytest.mark.parametrize(
     ("flags", "limited_by", "disk"),
     [
-        ("--rate 0.01 --link 10Gb/s --copies 3", "copies", False),
+        ("--rate 0.01 --link 25Gb/s --copies 3", "copies", False),
         ("--rate 0.01 --link 400Gb/s", "the speed of one reload", False),
         ("--rate 40 --keep 10s --copies 2", "network traffic", False),
         ("--keep 1h --assume shard_nvme_bytes=0", "memory", False),
@@ -477,3 +477,49 @@ def test_a_bad_trace_is_refused_with_its_cause(content, cause, saved):
 def test_a_tenants_file_copied_from_a_web_page_is_refused_with_its_cause(saved):
     with pytest.raises(ValueError, match=r"line 2.*no-break spaces"):
         read_quotas(saved('[a]\ntoken =\N{NO-BREAK SPACE}"secret"'))
+
+
+QWEN_KV_BYTES = 64 * 8 * 256 * 2
+FP8_KV = {"quant_algo": "FP8", "kv_cache_scheme": {"num_bits": 8, "type": "float"}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "kv_bytes"),
+    [
+        ({"attn_type_list": [1] * 64}, QWEN_KV_BYTES),
+        ({"quantization_config": FP8_KV}, QWEN_KV_BYTES // 2),
+        ({"v_head_dim": 64}, 64 * 8 * (128 + 64) * 2),
+        (
+            {"hybrid_layer_pattern": [0, 1] * 32, "sliding_window": 128, "use_sliding_window": True}
+            | {"swa_head_dim": 192, "swa_v_head_dim": 64, "swa_num_key_value_heads": 16},
+            32 * (8 * 256 + 16 * 256) * 2,
+        ),
+        (
+            {
+                "sparse_attention_config": {
+                    "sparse_index_dim": 128,
+                    "sparse_attention_freq": [0, 1] * 32,
+                }
+            },
+            QWEN_KV_BYTES + 32 * 128 * 2,
+        ),
+    ],
+)
+def test_settings_that_change_the_size_of_the_kv(tmp_path, settings, kv_bytes):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_CONFIG | settings))
+    assert plan(tmp_path)["kv_bytes_per_token"] == kv_bytes
+
+
+def test_the_quantisation_in_a_file_of_its_own_is_followed(tmp_path):
+    (tmp_path / "config.json").write_text(QWEN_TEXT)
+    declared = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+    (beside := tmp_path / "hf_quant_config.json").write_text(json.dumps(declared))
+    assert plan(tmp_path)["kv_bytes_per_token"] == QWEN_KV_BYTES // 2
+    beside.write_text(json.dumps(declared).replace('"FP8"', '"INT3"'))
+    assert "its KV is quantised as 'INT3'" in refusal(tmp_path)
+
+
+def test_a_tier_that_would_not_pay_is_not_sized():
+    said = run(QWEN, "--link", "1Gb/s").output
+    assert ("This would not pay" in said, "Shards" in said) == (True, False)
+    assert "This would not pay" in refusal(QWEN, "--link", "1Gb/s", "--helm")

@@ -19,7 +19,7 @@ from kvstore.local import local_shard
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials
 from kvstore_loadtest.redis_server import free_address
-from support import KIB, KVSTORE, MIB, chain, checked_get, put, wait_until
+from support import KIB, KVSTORE, MIB, chain, checked_get, command, put, wait_until
 
 KEYS = chain("top", 32)
 
@@ -121,3 +121,29 @@ def test_in_a_terminal_it_follows_the_shard_and_leaves_all_as_it_was(shard):
             assert termios.tcgetattr(theirs) == modes
     os.close(ours)
     os.close(theirs)
+
+
+def test_figures_since_the_start_keep_what_a_shard_counted_before_it_restarted():
+    with local_shard(MIB) as shard, sampling(shard) as sampler:
+        with kvstore.connect(shard.address, timeout_s=20) as cache:
+            assert put(cache, KEYS, KIB) == cache.lookup(KEYS) == 32
+        assert sampler.sample().hit_rate_since_start == 1
+        shard.process.kill()
+        shard.process.wait()
+        assert sampler.sample().hit_rate_since_start == 1
+        with (
+            local_shard(MIB, "--listen", shard.address),
+            kvstore.connect(shard.address, timeout_s=20) as cache,
+        ):
+            assert cache.lookup(KEYS) == 0
+            assert sampler.sample().hit_rate_since_start == 0.5
+
+
+def test_both_tokens_may_be_set_as_in_the_charts_pods():
+    tokens = {"KVSTORE_TOKEN": "for-clients", "KVSTORE_ADMIN_TOKEN": "for-admins"}
+    with local_shard(MIB, "--token", "for-clients", "--admin-token", "for-admins") as shard:
+        doctor, status = (
+            command(name, shard.address, "--json", **tokens) for name in ("doctor", "status")
+        )
+    assert json.loads(doctor.stdout)["checks"][-1]["state"] == "ok"
+    assert json.loads(status.stdout)["transport"] == "shm"

@@ -231,3 +231,22 @@ def test_the_command_sets_the_policies_side_by_side_and_plots_them(tmp_path):
     assert "ends in .svg" in command(*flags, "--plot", tmp_path / "rates.doc").stderr
     path.write_bytes(whole[:-12])
     assert "the gzip is damaged" in command(*flags).stderr
+
+
+def test_the_lengths_show_the_size_of_a_block(tmp_path):
+    """The second request shares 4 of its 100 blocks with the first."""
+    chains = [list(range(100)), [*range(4), *range(200, 296)]]
+    lines = [json.dumps({"input_length": 1600, "hash_ids": each}) for each in chains]
+    (path := tmp_path / "trace").write_text("\n".join(lines))
+    flags = ["simulate", path, "--tier-blocks", 500, "--policy", "lru", "--json"]
+    report = json.loads(command(*flags).stdout)
+    assert (report["block_tokens"], report["token_hit_rate"]) == (16, 0.02)
+    path.write_text("\n".join(lines).replace("1600", "7000", 1))
+    assert "shows no one size of block: give --block-tokens" in command(*flags).stderr
+
+
+def test_the_times_of_qwen_bailian_are_in_seconds(tmp_path):
+    record = {"timestamp": 61.5, "input_length": 30, "output_length": 9, "hash_ids": [4, 5]}
+    lines = [json.dumps(record), json.dumps(record | {"chat_id": 1, "parent_chat_id": -1})]
+    (path := tmp_path / "trace").write_text("\n".join(lines))
+    assert [request[2:] for request in read_trace(path)] == [(0.0615, 9), (61.5, 9)]

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
 from typing import Self, TypeVar
@@ -19,6 +19,7 @@ WAITING = "vllm:num_requests_waiting"
 WAITING_BY_REASON = "vllm:num_requests_waiting_by_reason"
 FETCHING = "vllm:num_requests_kv_fetch_by_stage"
 KV_USAGE = "vllm:kv_cache_usage_perc"  # from 0 to 1, despite its name
+_EARLIER_KV_USAGE = "vllm:gpu_cache_usage_perc"
 CACHE_CONFIG = "vllm:cache_config_info"
 PREEMPTIONS = "vllm:num_preemptions_total"
 PROMPT_TOKENS = "vllm:prompt_tokens_by_source_total"
@@ -50,6 +51,7 @@ LOWER_EVICTED = "kvstore_tier_evicted_blocks_total"
 LOWER_READ = "kvstore_tier_read_bytes_total"
 
 METRICS = [
+    _EARLIER_KV_USAGE,
     *(RUNNING, WAITING, WAITING_BY_REASON, FETCHING, KV_USAGE, CACHE_CONFIG, PREEMPTIONS),
     *(PROMPT_TOKENS, GENERATED_TOKENS, CONNECTOR_QUERIES, STEPS, STEP_TOKENS),
     *(REQUESTS, REQUEST_S, QUEUE_S, PREFILL_S, DECODE_S),
@@ -218,6 +220,10 @@ class Figures:
         parallel = {target for target, engine in engines if engine != "0"}
         for (target, engine), read in engines.items():
             name = f"{target.name} engine {engine}" if target in parallel else target.name
+            if KV_USAGE not in read:
+                read = Readings(
+                    replace(s, name=KV_USAGE) if s.name == _EARLIER_KV_USAGE else s for s in read
+                )
             if _usable(name, read, _ESSENTIAL, notes):
                 replicas.append(Replica.of(name, target, read, start_s))
         for target, read in readings("kvstore_", lambda each: each.target).items():

@@ -28,6 +28,8 @@ GPU_METRICS = [
 # Less than these is the driver's own, and no program's.
 _HELD_FROM_BYTES = 1 << 30
 _RUNS_FROM = 0.01
+# Samples past these are impossible, and are left out. DCGM's marks for no value are past both.
+_MOST_SHARE, _MOST_OF_ANYTHING = 1.05, 1e14
 
 
 @dataclass(frozen=True)
@@ -103,10 +105,12 @@ def either(field: dict[str, float]) -> str:
 def _levels(read: Readings, field: dict[str, float]) -> dict[float, float]:
     """Pods that share a card each repeat its value, or give their part beside the whole."""
     levels: dict[float, float] = {}
+    most = _MOST_SHARE if field in (UTILISATION, ENGINE, TENSOR, DRAM) else _MOST_OF_ANYTHING
     for name, scale in field.items():
         for each in read.named(name):
             for at, value in each.points.items():
-                levels[at] = max(levels.get(at, 0.0), value * scale)
+                if 0 <= value * scale <= most:
+                    levels[at] = max(levels.get(at, 0.0), value * scale)
     return levels
 
 

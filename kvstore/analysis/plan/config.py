@@ -2,12 +2,14 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kvstore.analysis.plan.known import CONFIGS, FAMILIES
 
 MAX_CONFIG_BYTES = 4 << 20
+_QUANTISATION_FILE = "hf_quant_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _INHERITED = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
@@ -62,22 +64,38 @@ class Config:
 def find_config(model: str) -> Config:
     """A file or folder comes first, then a built-in shape, then the hub."""
     if (path := Path(model)).exists():
-        return _read(path / "config.json" if path.is_dir() else path, "file")
+        path = path / "config.json" if path.is_dir() else path
+        return _with_quantisation(_read(path), path.with_name(_QUANTISATION_FILE), "file")
     for name, settings in CONFIGS.items():
         if model.lower() in (name, name.partition("/")[2]):
             return Config(settings, "built in")
     if model.lower().endswith(".json") or not _HUB_NAME.fullmatch(model):
         raise ValueError("there is no such file or folder, and it is not a name on Hugging Face")
-    return _read(_download(model), "hub")
+    settings, beside = _read(_download(model, "config.json")), None
+    if "quantization_config" not in settings:
+        with suppress(ValueError):  # Few models have this file.
+            beside = _download(model, _QUANTISATION_FILE)
+    return _with_quantisation(settings, beside, "hub")
 
 
-def _download(name: str) -> Path:
+def _with_quantisation(settings: dict[str, Any], beside: Path | None, source: str) -> Config:
+    """As vLLM does, this reads ModelOpt's own file only if config.json has no such settings."""
+    if "quantization_config" not in settings and beside and beside.is_file():
+        try:
+            declared = _read(beside)
+        except ValueError as error:
+            raise ValueError(f"{beside.name}: {error}") from None
+        settings["quantization_config"] = declared.get("quantization", declared)
+    return Config(settings, source)
+
+
+def _download(name: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     try:
-        return Path(hf_hub_download(name, "config.json"))
+        return Path(hf_hub_download(name, file))
     except Exception as error:  # its HTTP library's errors pass through, and differ by release
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ValueError(
@@ -87,7 +105,7 @@ def _download(name: str) -> Path:
         ) from None
 
 
-def _read(path: Path, source: str) -> Config:
+def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         content = file.read(MAX_CONFIG_BYTES + 1)
     if len(content) > MAX_CONFIG_BYTES:
@@ -100,7 +118,7 @@ def _read(path: Path, source: str) -> Config:
         raise ValueError("it is nested too deeply") from None
     if not isinstance(settings, dict):
         raise ValueError("it is not a JSON object, as a config.json is")
-    return Config(settings, source)
+    return settings
 
 
 def _tidied(settings: dict[str, Any]) -> dict[str, Any]:

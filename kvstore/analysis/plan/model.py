@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,14 +12,14 @@ MAX_LAYERS = 4096
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp32": 4, "bf16": 2, "fp16": 2}
 # By the settings that give them away. A plan that passed over these would be far out.
 _REFUSED = {
-    "state-space, recurrent or linear-attention layers, which kvstore cannot share": (
+    "state-space, recurrent or linear-attention layers, which plan cannot count": (
         r"(mamba|ssm|linear_(attn|conv|key|num)|lru|rwkv)_.*|state_size|conv_l_cache"
-        r"|hybrid_override_pattern|attn_type_list|attention_hidden_size"
+        r"|hybrid_override_pattern|attention_hidden_size"
     ),
     "an encoder, which kvstore cannot share": r"is_encoder_decoder|cross_attention_layers",
-    "sparse attention with an index, which plan cannot count": r"index_topk",
+    "sparse attention with an index, which plan cannot count": r"index_topk|compress_ratios",
     "layers that share KV or differ in shape, which plan cannot count": (
-        r"num_kv_shared_layers|per_layer_config|global_head_dim|block_configs|swa_head_dim"
+        r"num_kv_shared_layers|per_layer_config|global_head_dim|block_configs"
     ),
 }
 
@@ -30,6 +31,8 @@ class Layers:
     attention: str
     window_tokens: int
     layers: int
+    # What one token takes in one of these layers.
+    kv_bytes: int
 
     def seen_tokens(self, tokens: int) -> int:
         """The most that one token attends to."""
@@ -83,7 +86,7 @@ class Model:
     @property
     def kv_bytes_per_token(self) -> int:
         """As the tier stores it, which is whole for layers with a window too."""
-        return self.layer_kv_bytes * sum(each.layers for each in self.layers)
+        return sum(each.layers * each.kv_bytes for each in self.layers)
 
     def step_weight_bytes(self, tokens: int) -> float:
         return self.common_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** tokens)
@@ -109,13 +112,15 @@ def read_model(
     common_bits, expert_bits, fp8 = _quantisation(config, 8 * plain_bytes)
     common_bytes = round(common * common_bits / 8) + head * plain_bytes
     expert_bytes = round(experts * expert_bits / 8)
+    value_bytes = kv_value_bytes or _declared_kv_bytes(config) or plain_bytes
+    kinds = Counter(_layer_kinds(config, layers, attention, value_bytes, plain_bytes))
     return Model(
         attention=attention.name,
         heads=heads,
         kv_heads=attention.kv_heads,
-        layers=[Layers(*kind, count) for kind, count in Counter(_windows(config, layers)).items()],
+        layers=[Layers(name, window, count, size) for (name, window, size), count in kinds.items()],
         context_tokens=config.number("max_position_embeddings", "n_positions", default=0) or None,
-        layer_kv_bytes=attention.kv_values * (kv_value_bytes or plain_bytes),
+        layer_kv_bytes=attention.kv_values * value_bytes,
         parameters=common + experts + head + lookups + positions,
         active_parameters=active + head + lookups + positions,
         weight_bytes=common_bytes + expert_bytes + (lookups + positions) * plain_bytes,
@@ -131,6 +136,8 @@ def read_model(
 
 
 def _refuse(config: Config) -> None:
+    if any(kind != 1 for kind in config.items("attn_type_list") or ()):
+        raise ValueError("it has linear-attention layers, which plan cannot count (attn_type_list)")
     for feature, pattern in _REFUSED.items():
         for name, value in config.settings.items():
             if value and str(value).lower() != "false" and re.fullmatch(pattern, name):
@@ -145,8 +152,9 @@ def _grouped(config: Config, hidden: int, heads: int) -> _Attention:
         raise ValueError(f"{heads} heads do not fit {kv_heads} KV heads and a width of {hidden}")
     size = config.number("head_dim", "kv_channels", default=hidden // heads)
     name = "MHA" if kv_heads == heads else "GQA"
-    parameters, pair_flops = 2 * hidden * size * (heads + kv_heads), 4 * heads * size
-    return _Attention(name, kv_heads, 2 * kv_heads * size, parameters, pair_flops, pair_flops)
+    both = size + config.number("v_head_dim", default=size)
+    parameters, pair_flops = hidden * both * (heads + kv_heads), 2 * heads * both
+    return _Attention(name, kv_heads, kv_heads * both, parameters, pair_flops, pair_flops)
 
 
 def _latent(config: Config, hidden: int, heads: int) -> _Attention:
@@ -164,7 +172,9 @@ def _mlp_parameters(config: Config, layers: int, hidden: int) -> tuple[int, int,
     """Those that every token uses, those of routed experts, and a token's share of the latter."""
     column = hidden * (3 if config.flag("gated_mlp", True) else 2)
     width = config.number("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
-    dense = column * config.number("intermediate_size_mlp", default=width)
+    dense = column * config.number(
+        "intermediate_size_mlp", "dense_intermediate_size", default=width
+    )
     names = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
     if not (experts := config.number(*names, default=0)):
         return layers * dense, 0, 0.0
@@ -177,11 +187,41 @@ def _mlp_parameters(config: Config, layers: int, hidden: int) -> tuple[int, int,
     step = config.number("decoder_sparse_step", "interleave_moe_layer_step", default=1)
     kinds, left_out = config.items("mlp_layer_types"), config.items("mlp_only_layers") or []
     sparse = sum((at + 1) % step == 0 and at not in left_out for at in range(first, layers))
+    if isinstance(config.get("moe_layer_freq"), list):
+        sparse = sum(map(bool, _by_layer(config, "moe_layer_freq", layers)))
     if kinds:
         sparse = [str(kind).lower() for kind in kinds[:layers]].count("sparse")
     gates = experts + bool(config.get("shared_expert_intermediate_size"))
     common = (layers - sparse) * dense + sparse * (column * shared + hidden * gates)
     return common, sparse * experts * column * width, chosen / experts
+
+
+def _layer_kinds(
+    config: Config, layers: int, attention: _Attention, value_bytes: int, plain_bytes: int
+) -> Iterator[tuple[str, int, int]]:
+    """For each layer: how it attends, within how many tokens, and the bytes of one token."""
+    window_values = attention.kv_values
+    if key_size := config.number("swa_head_dim", default=0):
+        window_values = config.number("swa_num_key_value_heads", default=attention.kv_heads)
+        window_values *= key_size + config.number("swa_v_head_dim", default=key_size)
+    index_values = [0] * layers
+    if isinstance(settings := config.get("sparse_attention_config"), dict):
+        sparse = Config(settings, config.source)
+        if sparse.flag("use_sparse_attention", True):
+            # The index has one key for each token, which is not quantised with the other KV.
+            size = sparse.number("sparse_index_dim")
+            index_values = [
+                size * bool(on) for on in _by_layer(sparse, "sparse_attention_freq", layers)
+            ]
+    for (name, window), indexed in zip(_windows(config, layers), index_values, strict=True):
+        values = window_values if window else attention.kv_values
+        yield name, window, values * value_bytes + indexed * plain_bytes
+
+
+def _by_layer(config: Config, name: str, layers: int) -> list[object]:
+    if len(listed := config.items(name) or [1] * layers) != layers:
+        raise ValueError(f"{name} has {len(listed)} entries for {layers} layers")
+    return listed
 
 
 def _windows(config: Config, layers: int) -> list[tuple[str, int]]:
@@ -190,6 +230,9 @@ def _windows(config: Config, layers: int) -> list[tuple[str, int]]:
     chunk = config.number("attention_chunk_size", default=0)
     window = ("chunked", chunk) if chunk else ("sliding", sliding)
     full = ("full", 0)
+    if config.items("hybrid_layer_pattern"):
+        pattern = _by_layer(config, "hybrid_layer_pattern", layers)
+        return [("sliding", sliding) if each and sliding else full for each in pattern]
     if names := config.items("layer_types"):
         kinds = {"full_attention": full, "attention": full, f"{window[0]}_attention": window}
         names = [str(name).strip().lower() for name in names]
@@ -211,6 +254,20 @@ def _dtype_bytes(config: Config) -> int:
     if name not in _DTYPE_BYTES:
         raise ValueError(f"the dtype must be float32, bfloat16 or float16, not {name!r:.40}")
     return _DTYPE_BYTES[name]
+
+
+def _declared_kv_bytes(config: Config) -> int:
+    """Returns 1 if the checkpoint asks for FP8 KV, which vLLM then uses, and 0 if for nothing."""
+    if not isinstance(settings := config.get("quantization_config"), dict):
+        return 0
+    match declared := settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo"):
+        case None:
+            return 0
+        case {"num_bits": 8, "type": "float"}:
+            return 1
+        case str() if declared.lower().startswith("fp8"):
+            return 1
+    raise ValueError(f"its KV is quantised as {declared!r:.60}, which plan cannot count")
 
 
 def _quantisation(config: Config, plain_bits: int) -> tuple[float, float, bool]:

@@ -13,8 +13,7 @@ from kvstore.analysis.plan.measured import BLOCK_TOKENS, Comparison, Measurement
 from kvstore.analysis.plan.model import Model, read_model
 from kvstore.analysis.plan.roofline import Replica, Step, Times, lay_out, rated_speeds
 from kvstore.analysis.plan.sizing import HOURS_PER_MONTH, Tier, size_tier
-from kvstore.analysis.trace import BLOCK_TOKENS as TRACE_BLOCK_TOKENS
-from kvstore.analysis.trace import Request, read_trace
+from kvstore.analysis.trace import Request, find_block_tokens, fits_block_tokens, read_trace
 from kvstore.base.limits import MAX_CONNECTIONS, MAX_SHARDS
 
 _TOKENS, _TIMED_TOKENS = 8192, 2048
@@ -23,6 +22,7 @@ _REQUESTS_PER_S, _HIT_RATE = 10.0, 0.5
 _OTHER_LENGTHS = (1 / 4, 1 / 2, 2, 4)
 # From "How far a cluster scales" in docs/cluster.md.
 _MOST_REQUESTS_PER_S = 1800
+NO_GAIN = "This would not pay. Reload is slower than recompute here, so a tier saves nothing."
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Question:
     keep_s: float = 300
     trace: Path | None = None
     replicas: int = 0
-    block_tokens: int = TRACE_BLOCK_TOKENS
+    block_tokens: int | None = None
     copies: int = 1
     assumed: tuple[str, ...] = ()
     check: bool = False
@@ -96,7 +96,7 @@ class Plan:
     simulated: Simulated | None
     tier: Tier
     saved: Savings
-    # None where one cluster cannot have that many shards.
+    # None where a tier would not pay, or one cluster cannot have that many shards.
     helm: dict[str, Any] | None
     assumptions: Figures
     notes: list[str]
@@ -116,7 +116,8 @@ def make_plan(asked: Question, machine: Machine | None = None) -> Plan:
     if asked.trace:
         trace = read_trace(asked.trace)
         times_s = [request.at_s for request in trace]
-        _check_blocks(trace, asked.block_tokens)
+        if asked.block_tokens:
+            _check_blocks(trace, asked.block_tokens)
         rate = rate or trace_rate(times_s)
         usual_tokens = max(sum(request.tokens for request in trace) // len(trace), 2)
     usual_tokens = _TIMED_TOKENS if machine else usual_tokens
@@ -160,7 +161,7 @@ def make_plan(asked: Question, machine: Machine | None = None) -> Plan:
             devices * figures.watts if figures.watts else None,
             devices * figures.usd_per_hour * HOURS_PER_MONTH if figures.usd_per_hour else None,
         ),
-        helm=tier.helm_values() if tier.shards <= MAX_SHARDS else None,
+        helm=tier.helm_values() if tier.shards <= MAX_SHARDS and times.speedup > 1 else None,
         assumptions=figures,
         notes=[],
     )
@@ -170,7 +171,7 @@ def make_plan(asked: Question, machine: Machine | None = None) -> Plan:
 def _check_blocks(trace: list[Request], block_tokens: int) -> None:
     """Ids of another size would make every figure wrong by that factor."""
     tokens, ids = sum(each.tokens for each in trace), sum(len(each.chain) for each in trace)
-    if not ids or abs(tokens / block_tokens - ids) > len(trace):
+    if not fits_block_tokens(trace, block_tokens):
         raise ValueError(
             f"the trace has {ids:,} hash_ids for {tokens:,} tokens, which is not one for every "
             f"{block_tokens:,}: give --block-tokens"
@@ -225,14 +226,15 @@ def _size(
         demand = stated_demand(replica, tokens, requests_per_s, hit_rate, asked.keep_s)
         return demand, size_tier(demand, figures, link, prompt_bytes, asked.copies), None
 
-    replay = Replay(trace, replica, asked.replicas, asked.block_tokens)
+    block_tokens = asked.block_tokens or find_block_tokens(trace)
+    replay = Replay(trace, replica, asked.replicas, block_tokens)
     alone, most = replay.hit_rates()
     demand = replay.demand(requests_per_s, target_hit_rate(alone, most, asked.hit_rate))
     tier = size_tier(demand, figures, link, prompt_bytes, asked.copies)
     # Once more as it would be built. The disk's policy is LRU, and that of memory `placement`.
     shard_bytes = int(tier.shard_nvme_bytes * figures.tier_share) or tier.shard_memory_bytes
     blocks = tier.shards * shard_bytes // tier.stored_copies // replay.block_bytes
-    built = Replay(trace, replica, asked.replicas, asked.block_tokens, min(tier.shards, MAX_SHARDS))
+    built = Replay(trace, replica, asked.replicas, block_tokens, min(tier.shards, MAX_SHARDS))
     planned = built.run("lru" if tier.shard_nvme_bytes else "placement", blocks)
     return demand, tier, Simulated(alone, planned.token_hit_rate, most)
 
@@ -250,10 +252,12 @@ def _notes(plan: Plan, config: Config, replicas: int) -> Iterator[str]:
         yield "Every layer has a window, and kvstore's connectors refuse such a model."
     elif any(each.window_tokens for each in model.layers):
         yield "Layers with a window count whole, as that is how the tier and its engines keep them."
+    if config.get("sparse_attention_config"):
+        yield "The index of its sparse attention is counted, but recompute is timed as dense."
     if layout.kv_copies > 1:
         yield f"{layout.kv_copies} devices hold the same KV, and each loads it over the link."
     if plan.first_token.speedup <= 1:
-        yield "Reload is slower than recompute here, so a tier saves nothing."
+        yield NO_GAIN
     elif plan.saved.usd_per_month is not None and plan.saved.usd_per_month < tier.usd_per_month:
         yield "At these prices the tier costs more than the devices that it frees."
     if plan.simulated and not replicas:

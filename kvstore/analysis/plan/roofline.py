@@ -60,7 +60,7 @@ def prefill_work(model: Model, tokens: int, cached_tokens: int = 0) -> Work:
         (tokens - cached_tokens) * model.token_flops + model.head_flops,
         model.step_weight_bytes(tokens - cached_tokens),
         pairs * model.prefill_pair_flops,
-        sum(each.layers * each.seen_tokens(tokens) for each in model.layers) * model.layer_kv_bytes,
+        _seen_bytes(model, tokens),
     )
 
 
@@ -70,8 +70,12 @@ def decode_work(model: Model, tokens: int, batch: int = 1) -> Work:
         batch * (model.token_flops + model.head_flops),
         model.step_weight_bytes(batch),
         seen * model.decode_pair_flops,
-        seen * model.layer_kv_bytes,
+        batch * _seen_bytes(model, tokens),
     )
+
+
+def _seen_bytes(model: Model, tokens: int) -> int:
+    return sum(each.layers * each.seen_tokens(tokens) * each.kv_bytes for each in model.layers)
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from kvstore.analysis.plan.report import Plan
+from kvstore.analysis.plan.report import NO_GAIN, Plan
 from kvstore.base.limits import MAX_SHARDS
 from kvstore.base.printable import printable
 from kvstore.base.units import format_size
 
 
 def helm_yaml(plan: Plan) -> str:
+    if plan.first_token.speedup <= 1:
+        raise ValueError(f"{NO_GAIN} It needs a faster --link, or longer prompts")
     if plan.helm is None:
         raise ValueError(
             f"this takes {plan.tier.shards:,} shards, and a cluster has at most {MAX_SHARDS}: "
@@ -82,7 +84,9 @@ def print_plan(plan: Plan) -> None:
                 for c in plan.check
             ),
         )
-    show(f"A tier for {plan.demand.requests_per_s:.4g} requests a second", " ", _tier_rows(plan))
+    if plan.first_token.speedup > 1:
+        title = f"A tier for {plan.demand.requests_per_s:.4g} requests a second"
+        show(title, " ", _tier_rows(plan))
     assumed = (_assumed(name, value) for name, value in asdict(plan.assumptions).items() if value)
     if plan.helm:
         console.print(f"\nHelm values:\n{helm_yaml(plan)}", end="")
