@@ -170,7 +170,7 @@ class MemoryTier:
             positions = fitting[: self._count_within_cap(sizes[fitting], client)]
             offer = use and Offer(keys, parent, absent, use.prompt, use.positions)
             offered_blocks = len(positions)
-            if use and use.may_decline and offered_blocks == len(missing):
+            if use and use.may_decline:
                 positions = positions[: self._count_worth_room(sizes[positions], offer)]
             slots = self._allocate(np.frombuffer(keys, KEY)[positions], sizes[positions], revocable)
             self._counts["duplicate_blocks"] += len(found) - len(missing)

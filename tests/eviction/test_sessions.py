@@ -196,3 +196,15 @@ def test_damaged_evidence_is_none(damage):
     evidence.prompts = 5
     assert Evidence.unpack(evidence.pack()).prompts == 5
     assert Evidence.unpack(damage(evidence.pack())).prompts == 0
+
+
+def test_a_put_that_its_clients_bound_cuts_into_rounds_can_be_declined_too():
+    now, declined = [0.0], 0
+    memory = MemoryTier(64 * 100, HitDensityPolicy(lambda: now[0]))
+    for request in agents(600, sessions=6):
+        now[0], keys, sizes = request.at_s, keys_of(request.chain), np.full(len(request.chain), 64)
+        is_over_bound = len(sizes) - memory.lookup(keys) > 50
+        memory.release(memory.lease(keys, sizes, 1))
+        memory.commit(room := memory.reserve(keys, sizes, b"", 1, client=1, use=PutUse(True)))
+        declined += is_over_bound and room.declined_blocks > 0
+    assert declined > 0
