@@ -123,6 +123,7 @@ class Prefetcher:
         # an arena has been fetched since that use, plain LRU would still have the block in memory,
         # so it is not part of a scan.
         self.fetched_bytes = 0
+        self._closed = False
         self._memory = memory
         self._arena = arena
         self._budget_bytes = len(arena) // _ARENA_PER_BUDGET
@@ -191,6 +192,8 @@ class Prefetcher:
                 self._launch_due()
 
     def close(self) -> None:
+        with self._lock:
+            self._closed = True
         for tier, queue in self._queues.items():
             for _ in range(tier.readers + 1):
                 queue.put(None)
@@ -253,7 +256,7 @@ class Prefetcher:
     def _launch_due(self) -> None:
         """Gives each tier's free readers to the cursors at the front of its lines."""
         self._expire()
-        while due := self._next_in_line():
+        while not self._closed and (due := self._next_in_line()):
             tier, cursor = due
             self._leave_line(cursor)
             urgency = cursor.urgency

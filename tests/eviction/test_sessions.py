@@ -122,7 +122,6 @@ def test_a_session_is_fetched_from_disk_before_it_returns(tmp_path):
         assert not rig.tiered.memory.holds(expected).all()
         rig.tiered.prefetch_returning()
         wait_until(lambda: rig.tiered.memory.holds(expected).all())
-        rig.tiered._prefetcher.note_read(b"".join(rig.tiered.memory.ranked()))
 
 
 def test_a_short_write_budget_goes_to_blocks_that_are_read():
