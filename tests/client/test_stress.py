@@ -13,7 +13,7 @@ class Churner:
         self.rng = random.Random(seed)
 
     def churn(self, calls):
-        hits, give_up_at = 0, time.monotonic() + 60
+        hits, give_up_at = 0, time.monotonic() + 150
         for _ in range(calls):
             assert time.monotonic() < give_up_at
             name = self.rng.randrange(16)

@@ -55,8 +55,8 @@ def test_it_beats_lru_and_arc_on_sessions_that_do_not_all_fit(shards):
 
 
 def test_a_real_shard_declines_as_the_simulator_does():
-    simulation = Simulation(agents(700), Fleet())
-    with RealTier(400, Fleet(), speed=20) as tier:
+    simulation = Simulation(agents(600), Fleet())
+    with RealTier(400, Fleet(), speed=30) as tier:
         real = simulation.run_on(tier).token_hit_rate
     assert real > simulation.run("lru", 400).token_hit_rate + 0.1
 

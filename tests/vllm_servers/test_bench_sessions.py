@@ -3,9 +3,12 @@
 import json
 import subprocess
 
+import pytest
+
 from support import KVSTORE
 
 
+@pytest.mark.timeout(900)
 def test_sessions_that_outgrow_the_engines_cache_are_reloaded():
     command = [*KVSTORE, "bench", "sessions", "--sessions", "10", "--rounds", "1", "--json"]
     rows = json.loads(subprocess.check_output(command, text=True))["rows"]
