@@ -11,8 +11,9 @@ DYNAMO_VERSION := 1.6.1
 NIXL_VERSION := 1.5.1
 FUZZ_S ?= 20
 PACKAGE := pyproject.toml setup.py $(wildcard kvstore/*/*.c)
-TESTS := test-vllm-servers test-core test-tiers test-cluster test-tools test-deploy test-vllm \
-	test-vllm-newest test-sglang test-dynamo
+BUSY_TESTS := test-vllm-servers test-core test-sglang test-dynamo
+WAITING_TESTS := test-cluster test-tiers test-vllm test-vllm-newest test-tools test-deploy
+TESTS := $(BUSY_TESTS) $(WAITING_TESTS)
 # test-core takes every folder of tests/ that no other suite names, so none can be left out.
 TIER_TESTS := tests/store
 CLUSTER_TESTS := tests/shard
@@ -74,11 +75,13 @@ fuzz: install
 	$(BIN)/pip install --quiet atheris
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(FUZZ_S) $(TARGETS)
 
-# Two suites at a time, the longest first, and one compute thread for each.
+suites = OMP_NUM_THREADS=1 $(MAKE) --jobs=$(1) --keep-going --output-sync --no-print-directory \
+	$(addprefix --old-file=,$(SYSTEM)) $(2)
+
+# Two suites at a time, and three of those that often wait. Each has one compute thread.
 test: install .venv/vllm/installed .venv/vllm-newest/installed .venv/sglang/installed \
 		.venv/dynamo/installed .venv/peers/installed .venv/operations/installed $(SYSTEM)
-	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory \
-		$(addprefix --old-file=,$(SYSTEM)) $(TESTS)
+	$(call suites,2,$(BUSY_TESTS)); busy=$$?; $(call suites,3,$(WAITING_TESTS)) && exit $$busy
 
 test-quick: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK_TESTS)

@@ -90,7 +90,8 @@ class Release:
         assert self.await_shards(len(stayed)) == stayed
         [event] = pod.events()
         assert (pod.exit_status, event["event"], event["complete"]) == (0, "handoff", True)
-        assert event["sent_blocks"] > 0
+        # A shard that stays alone has a spare copy of every block already.
+        assert event["sent_blocks"] > 0 or len(stayed) == 1
         assert "cannot tell" not in pod.log.read_text()
         self.assert_keeps_every_block()
 
@@ -158,15 +159,16 @@ def test_a_removed_shard_hands_off(release):
 
 def test_a_restarted_shard_keeps_its_blocks_on_disk_and_sends_none(release):
     old = release.await_shards(2)
-    held = [release.status(pod).pool.blocks for pod in old]
+    # With its spare copies, each of two disks has every block.
+    release.wait(lambda: all(release.status(pod).tiers[0].blocks == len(KEYS) for pod in old))
     release.upgrade("podAnnotations.run=second")
-    for pod, stopped, blocks in zip(release.await_shards(2), old, held, strict=True):
+    for pod, stopped in zip(release.await_shards(2), old, strict=True):
         assert (stopped.exit_status, [each["event"] for each in stopped.events()]) == (
             0,
             ["restart"],
         )
         now = release.status(pod)
-        assert (now.tiers[0].blocks, now.pool.stored_blocks) == (blocks, 0)
+        assert (now.tiers[0].blocks, now.pool.stored_blocks) == (len(KEYS), 0)
     release.assert_keeps_every_block()
 
 
