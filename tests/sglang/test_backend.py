@@ -61,7 +61,7 @@ def test_another_replica_loads_the_same_bytes(start, attention, layout, zero_cop
 def test_a_batch_is_one_call_on_the_pools_memory_and_names_its_parent(start, monkeypatch):
     calls, put = [], kvstore.Client.put
 
-    def recorded(client, keys, blocks, parent, model, checkpoint):
+    def recorded(client, keys, blocks, parent, model, checkpoint, required):
         calls.append((keys, blocks, parent))
         assert Path(model, "config.json").exists()  # the name that a purge goes by
         return put(client, keys, blocks, parent)
