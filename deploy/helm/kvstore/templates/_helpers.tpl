@@ -40,7 +40,7 @@ labels: {{- include "kvstore.labels" (initial .) | nindent 2 }}
 {{- divf (mulf (regexFind "^[0-9.]+" .) (get $units (regexFind "[A-Za-z]+$" .))) 1048576 | ceil | int64 -}}
 {{- end }}
 
-{{/* The indexes take up to 600 bytes for a block in memory, and 300 for one on disk. A backing
+{{/* The indexes take up to 650 bytes for a block in memory, and 300 for one on disk. A backing
 store's uploads and its list of segments take up to 1 GiB. */}}
 {{- define "kvstore.memoryLimit" -}}
 {{- $arena := include "kvstore.mib" .Values.memory -}}
