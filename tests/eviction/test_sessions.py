@@ -150,17 +150,17 @@ def test_shards_add_up_what_they_learn(start_cluster):
     shards = [cluster.add(MIB) for _ in range(3)]
     cluster.settle(*shards)
     with kvstore.connect(shards[0].address, timeout_s=10) as cache:
-        converse(cache)
+        converse(cache, turns=30)
     with redis.Redis.from_url(cluster.redis_url) as shared:
 
         def reuses():
             return Evidence.unpack(shared.get("kvstore:reuse-1:") or b"").cell_hits.sum()
 
-        # Each shard alone has seen a third of the 132 returns.
-        wait_until(lambda: reuses() > 70)
-        assert reuses() < 133
+        # Each shard alone has seen a third of the 348 returns.
+        wait_until(lambda: reuses() > 150)
+        assert reuses() < 360
         shared.delete("kvstore:reuse-1:")
-        wait_until(lambda: reuses() > 40)
+        wait_until(lambda: reuses() > 120)
 
 
 def test_a_restart_keeps_what_was_learnt(start_shard, tmp_path):
