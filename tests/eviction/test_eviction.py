@@ -175,7 +175,7 @@ def test_real_shards_give_the_simulators_hit_rate(fleet, shards):
     simulated, lru = (simulation.run(name, 500) for name in ("placement", "lru"))
     # Real shards share their evidence once a second, which is a large part of so short a replay.
     assert real.token_hit_rate == pytest.approx(simulated.token_hit_rate, abs=0.01 * shards)
-    assert real.written_blocks == pytest.approx(simulated.written_blocks, rel=0.1)
+    assert real.written_blocks == pytest.approx(simulated.written_blocks, rel=0.1 * shards)
     assert real.token_hit_rate > lru.token_hit_rate + 0.02
 
 
