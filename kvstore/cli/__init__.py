@@ -10,10 +10,11 @@ from kvstore.cli.demo import demo
 from kvstore.cli.diagnose import diagnose
 from kvstore.cli.doctor import doctor
 from kvstore.cli.drain import drain
+from kvstore.cli.dynamo import dynamo
 from kvstore.cli.loadtest import loadtest
 from kvstore.cli.plan import plan
 from kvstore.cli.purge import purge
-from kvstore.cli.route import dynamo, route
+from kvstore.cli.route import route
 from kvstore.cli.serve import serve
 from kvstore.cli.simulate import simulate
 from kvstore.cli.soak import soak

@@ -1,23 +1,13 @@
-"""kvstore route and kvstore dynamo"""
+"""kvstore route"""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 import click
 
-import kvstore
-from kvstore.cli.daemon import prepare_to_serve
-from kvstore.cli.options import ADDRESS, need, option
-from kvstore.wire.address import DEFAULT_ADDRESS, Address
-
-_tier_option = option(
-    "--tier",
-    default=DEFAULT_ADDRESS,
-    metavar="HOST:PORT",
-    help="Any shard, or several with commas. A token and TLS come from KVSTORE_* variables.",
-)
+from kvstore.cli.options import ADDRESS, option
+from kvstore.cli.routers import serving, tier_option
+from kvstore.wire.address import Address
 
 
 def _url(text: str) -> str:
@@ -37,12 +27,12 @@ _URLS = {"type": _url, "multiple": True, "metavar": "URL"}
 @option("--replica", "replicas", **_URLS, required=True, help="A vLLM server. Repeat it for each.")
 @option("--prefill", "prefillers", **_URLS, help="A server that prefills for those. Repeatable.")
 @option("--listen", **ADDRESS, default="127.0.0.1:8000", help="Port 0 is any free one.")
-@_tier_option
+@tier_option
 def route(replicas: Sequence[str], prefillers: Sequence[str], listen: Address, tier: str) -> None:
     """Proxy OpenAI's API to the replica that will answer soonest."""
     if len({*replicas, *prefillers}) < len(replicas) + len(prefillers):
         raise click.UsageError("a URL is given twice: name each server once")
-    with _serving(tier, "aiohttp") as cache:
+    with serving(tier, "aiohttp") as cache:
         import asyncio
 
         from kvstore_router.proxy.server import serve
@@ -51,52 +41,3 @@ def route(replicas: Sequence[str], prefillers: Sequence[str], listen: Address, t
             click.echo(f"kvstore route listening on {address}")
 
         asyncio.run(serve(cache, replicas, prefillers, listen, on_ready))
-
-
-@click.command()
-@option(
-    "--worker",
-    "specs",
-    multiple=True,
-    required=True,
-    metavar="KEY=VALUE,...",
-    help="name=REPLICA,events=ENDPOINT[,replay=ENDPOINT] of a vLLM worker, then where its router "
-    "reads: [,publish=ENDPOINT[,publish-replay=ENDPOINT]]. Repeat it for each.",
-)
-@option(
-    "--state",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Keep the prompts' tokens in this file across restarts.",
-)
-@option("--metrics", **ADDRESS, help="Serve Prometheus metrics here.")
-@_tier_option
-def dynamo(specs: Sequence[str], state: Path | None, metrics: Address | None, tier: str) -> None:
-    """Add what the tier holds to the KV events that Dynamo's router reads."""
-    with _serving(tier, "zmq", "msgspec") as cache:
-        import asyncio
-
-        from prometheus_client import start_http_server
-
-        from kvstore_router.dynamo.bridge import Bridge
-        from kvstore_router.dynamo.worker import Worker
-
-        workers = list(map(Worker.parse, specs))
-        if len({worker.events for worker in workers}) < len(workers):
-            raise ValueError("an events endpoint is given twice: name each worker once")
-        bridge = Bridge(cache, workers, state)
-        banner = f"kvstore dynamo following {len(workers)} worker(s)"
-        if metrics:
-            server, _ = start_http_server(metrics.port, metrics.host, bridge.registry)
-            banner += f", metrics on http://{Address(metrics.host, server.server_port)}/metrics"
-        asyncio.run(bridge.run(lambda: click.echo(banner)))
-
-
-@contextmanager
-def _serving(tier: str, *modules: str) -> Iterator[kvstore.Client]:
-    need("router", *modules)
-    prepare_to_serve()
-    try:
-        with kvstore.connect(tier) as cache:
-            yield cache
-    except (OSError, ValueError) as error:
-        raise click.ClickException(str(error)) from None
