@@ -20,16 +20,36 @@ def _url(text: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
+def _source(text: str) -> str:
+    if not (source := text.strip().lower()).startswith(("dns://", "kubernetes://")):
+        raise ValueError(f"{text!r} is not {_SOURCE_FORMS}")
+    return source
+
+
+_SOURCE_FORMS = "dns://HOST:PORT or kubernetes://NAMESPACE/SERVICE[:PORT]"
 _URLS = {"type": _url, "multiple": True, "metavar": "URL"}
+_SOURCES = {"type": _source, "multiple": True, "metavar": "SOURCE"}
 
 
 @click.command()
-@option("--replica", "replicas", **_URLS, required=True, help="A vLLM server. Repeat it for each.")
+@option("--replica", "replicas", **_URLS, help="A vLLM server. Repeat it for each.")
 @option("--prefill", "prefillers", **_URLS, help="A server that prefills for those. Repeatable.")
+@option("--discover", **_SOURCES, help=f"Find replicas at {_SOURCE_FORMS}. Repeatable.")
+@option("--discover-prefill", **_SOURCES, help="Find prefill servers likewise. Repeatable.")
 @option("--listen", **ADDRESS, default="127.0.0.1:8000", help="Port 0 is any free one.")
 @tier_option
-def route(replicas: Sequence[str], prefillers: Sequence[str], listen: Address, tier: str) -> None:
-    """Proxy OpenAI's API to the replica that will answer soonest."""
+def route(
+    replicas: Sequence[str],
+    prefillers: Sequence[str],
+    discover: Sequence[str],
+    discover_prefill: Sequence[str],
+    listen: Address,
+    tier: str,
+) -> None:
+    """Proxy OpenAI's and Anthropic's APIs to the replica that will answer soonest."""
+    replicas, prefillers = [*replicas, *discover], [*prefillers, *discover_prefill]
+    if not replicas:
+        raise click.UsageError("name the servers with --replica, or find them with --discover")
     if len({*replicas, *prefillers}) < len(replicas) + len(prefillers):
         raise click.UsageError("a URL is given twice: name each server once")
     with serving(tier, "aiohttp") as cache:

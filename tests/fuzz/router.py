@@ -47,7 +47,7 @@ def fuzz_request_body(draw):
         return [kvstore.Score("w", True, 0, 0, len(token_ids), 0)]
 
     replica = Replica("http://replica.invalid")
-    replica.name, replica.base_model, replica.up = "w", "m", True
+    replica.name, replica.base_model, replica._healthy = "w", "m", True
     cache = SimpleNamespace(score=score, replicas=lambda **_: [PROFILE])
 
     async def route():

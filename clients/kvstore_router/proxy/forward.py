@@ -42,7 +42,7 @@ def error_body(message: str, status: int) -> str:
 
 def usable(replicas: Sequence[Replica]) -> list[Replica]:
     """With none up, one may have come back since its last probe."""
-    return [one for one in replicas if one.up] or [one for one in replicas if not one.silent]
+    return [one for one in replicas if one.up] or [one for one in replicas if one.worth_trying]
 
 
 class Forward:
@@ -157,11 +157,12 @@ class Forward:
         self, reply: ClientResponse, response: web.StreamResponse, flight: Flight
     ) -> None:
         chunk = await reply.content.readany()
-        flight.prefill_tokens = 0
+        flight.prefill_tokens, flight.answering = 0, True
         response.set_status(reply.status)
         response.headers.extend(_end_to_end(reply.headers))
         await self._write(response, chunk)
         async for chunk in reply.content.iter_any():
+            flight.heard_at = time.monotonic()
             await self._write(response, chunk)
 
     async def _write(self, response: web.StreamResponse, chunk: bytes) -> None:

@@ -14,18 +14,18 @@ from kvstore.base.units import format_size
 from kvstore.wire.address import Address
 from kvstore_router.lifetime import catch_stop_signals, run_until
 from kvstore_router.proxy.balancer import Fit
+from kvstore_router.proxy.discovery import Source, source_of
+from kvstore_router.proxy.fleet import Fleet
 from kvstore_router.proxy.forward import Forward, NoReplicaError, error_body
 from kvstore_router.proxy.metrics import Metrics
 from kvstore_router.proxy.prompt import CHAT, COMPLETIONS, MESSAGES, Prompt
-from kvstore_router.proxy.replica import PROBE_S, Replica
+from kvstore_router.proxy.replica import PROBE_S
 from kvstore_router.proxy.scoring import Scored, Scoring
 
 MAX_BODY_BYTES = 32 << 20
 MAX_HELD_BYTES = 512 << 20
 MAX_REQUESTS = 4096
 UPLOAD_S = 60.0
-# An answer that is not streamed is silent to its end. Probes find a frozen replica much sooner.
-_ANSWER_SILENCE_S = 3600.0
 # Under uvicorn's 5 s, or a request could be sent on a connection that vLLM is closing.
 _REUSE_CONNECTION_S = 2.0
 _IDLE_CLIENT_S = 75.0
@@ -47,18 +47,14 @@ class _Proxy:
         self,
         cache: kvstore.Client,
         session: ClientSession,
-        replica_urls: Sequence[str],
-        prefill_urls: Sequence[str],
+        decode_sources: Sequence[Source],
+        prefill_sources: Sequence[Source],
     ) -> None:
         self._session = session
-        self._decoders = list(map(Replica, replica_urls))
-        self._prefillers = list(map(Replica, prefill_urls))
         self._metrics = Metrics()
         self._requests = self._held_bytes = 0
-        self.replicas = self._decoders + self._prefillers
+        self.fleet = Fleet(decode_sources, prefill_sources, session, self._metrics)
         self.scoring = Scoring(cache, session, self._metrics)
-        for replica in self.replicas:
-            self._metrics.follow(replica)
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[self._refusing])
@@ -95,20 +91,21 @@ class _Proxy:
                 prompt = Prompt.parse(request.path, body)
             except ValueError as error:
                 raise _RefusedError(400, "malformed", str(error)) from None
-            scored = await self.scoring.score(prompt, self.replicas, request.headers)
+            decoders, prefillers = self.fleet.decoders, self.fleet.prefillers
+            scored = await self.scoring.score(prompt, decoders + prefillers, request.headers)
             self._metrics.ignored_hints.inc(prompt.hints.ignored)
             forward = Forward(request, self._session, self._metrics, scored, prompt.hints.session)
-            handed_over = await forward.hand_over(prompt, self._prefillers, self._decoders)
-            return await forward.answer(handed_over or prompt.for_answer(body), self._decoders)
+            handed_over = await forward.hand_over(prompt, prefillers, decoders)
+            return await forward.answer(handed_over or prompt.for_answer(body), decoders)
 
     async def _list_models(self, request: web.Request) -> web.StreamResponse:
         async with self._admit(request):
-            free = Scored(dict.fromkeys(self._decoders, Fit(0)), [], None)
+            free = Scored(dict.fromkeys(self.fleet.decoders, Fit(0)), [], None)
             forward = Forward(request, self._session, self._metrics, free)
-            return await forward.answer(b"", self._decoders)
+            return await forward.answer(b"", self.fleet.decoders)
 
     async def _health(self, request: web.Request) -> web.Response:
-        up = sum(replica.up for replica in self._decoders)
+        up = sum(replica.up for replica in self.fleet.decoders)
         return web.json_response({"replicas_up": up}, status=200 if up else 503)
 
     async def _show_metrics(self, request: web.Request) -> web.Response:
@@ -153,20 +150,25 @@ class _Proxy:
 
 async def serve(
     cache: kvstore.Client,
-    replica_urls: Sequence[str],
-    prefill_urls: Sequence[str],
+    replicas: Sequence[str],
+    prefillers: Sequence[str],
     listen: Address,
     on_ready: Callable[[Address], None],
     stop: asyncio.Event | None = None,
 ) -> None:
-    """Until `stop`, or by default a signal. Answers under way then get time to end."""
+    """Until `stop`, or by default a signal. Answers under way then get time to end.
+
+    Each of `replicas` and `prefillers` is a server's URL, or a dns:// or kubernetes:// source.
+    """
     stop = stop or catch_stop_signals()
     async with ClientSession(
         connector=TCPConnector(limit=0, keepalive_timeout=_REUSE_CONNECTION_S),
-        timeout=ClientTimeout(sock_connect=PROBE_S, sock_read=_ANSWER_SILENCE_S),
+        timeout=ClientTimeout(sock_connect=PROBE_S),
         cookie_jar=DummyCookieJar(),  # one client's cookies are not the next one's
     ) as session:
-        proxy = _Proxy(cache, session, replica_urls, prefill_urls)
+        proxy = _Proxy(
+            cache, session, list(map(source_of, replicas)), list(map(source_of, prefillers))
+        )
         runner = web.AppRunner(
             proxy.application(),
             handler_cancellation=True,  # so that a client who hangs up frees its replica
@@ -176,12 +178,12 @@ async def serve(
         )
 
         async def listen_until_stopped() -> None:
+            await proxy.fleet.settle()
+            on_ready(Address(listen.host, runner.addresses[0][1]))
             await stop.wait()
             await runner.cleanup()
 
         with closing(proxy.scoring):
             await runner.setup()
-            await asyncio.gather(*(replica.probe(session) for replica in proxy.replicas))
             await web.TCPSite(runner, listen.host, listen.port, backlog=MAX_REQUESTS).start()
-            on_ready(Address(listen.host, runner.addresses[0][1]))
-            await run_until(listen_until_stopped(), *(one.watch(session) for one in proxy.replicas))
+            await run_until(listen_until_stopped(), proxy.fleet.run())
