@@ -60,11 +60,13 @@ class Image:
     def built(cls):
         return cls(**json.loads((BUILT / "image.json").read_text()))
 
-    def sandbox(self, env, mounts, user=None, read_only=False, also=()):
+    def sandbox(self, env, mounts, user=None, read_only=False, also=(), capabilities=()):
         """What goes before a command, which is then process 1. `mounts` are by their targets."""
         flags = [tool("bwrap"), "--bind", self.root, "/", "--proc", "/proc", "--dev", "/dev"]
         flags += ["--unshare-user", "--uid", str(self.user if user is None else user).split(":")[0]]
         flags += ["--unshare-pid", "--as-pid-1", "--die-with-parent", "--cap-drop", "ALL"]
+        for capability in capabilities:
+            flags += ["--cap-add", f"CAP_{capability}"]
         for path in (*_BASE, *also):
             flags += ["--ro-bind-try", path, path]
         for target, source in mounts.items():

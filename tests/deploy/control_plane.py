@@ -13,11 +13,12 @@ from support import wait_until
 
 PORT = 6443
 ZONES = {"node-0": "a", "node-1": "a", "node-2": "a", "node-3": "b", "node-4": "b", "node-5": "c"}
+REGION = "north"
 GPU_NODES = {"node-0", "node-3"}
-_VOLUMES = 8
+_VOLUMES = 16
 _CONTROLLERS = (
     "statefulset,deployment,replicaset,serviceaccount,garbagecollector,disruption,"
-    "horizontalpodautoscaling,persistentvolume-binder,root-ca-cert-publisher"
+    "horizontalpodautoscaling,persistentvolume-binder,root-ca-cert-publisher,endpointslice"
 )
 
 
@@ -74,9 +75,9 @@ class ControlPlane:
         assert reply.status < 300 or reply.status == 404, reply.data
         return None if reply.status == 404 else reply.json()
 
-    def helm(self, namespace, command, *arguments):
+    def helm(self, namespace, command, *arguments, chart=CHART):
         """On the release `kv`."""
-        chart = [CHART] if command in ("install", "upgrade") else []
+        chart = [chart] if command in ("install", "upgrade") else []
         return run(tool("helm"), "-n", namespace, command, "kv", *chart, *arguments, env=self._env)
 
     def add_namespace(self, name, security):
@@ -91,6 +92,7 @@ class ControlPlane:
         room = {"cpu": 64, "memory": "1Ti", "pods": 100}
         for name, zone in ZONES.items():
             labels = {"kubernetes.io/hostname": name, "topology.kubernetes.io/zone": zone}
+            labels["topology.kubernetes.io/region"] = REGION
             node = {"metadata": {"name": name, "labels": labels}, "status": {"capacity": room}}
             if name in GPU_NODES:
                 labels["nvidia.com/gpu.present"] = "true"

@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import subprocess
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -27,6 +28,7 @@ class Kubelet:
         self.nodes = {name: stack.enter_context(network.host()) for name in ZONES}
         self.stopped = threading.Event()
         self.pods = {}
+        self.users_by_volume = {}
         self._tasks = []
         self._threads = stack.enter_context(ThreadPoolExecutor(64))
         self._tasks.append(self._threads.submit(self._follow))
@@ -84,6 +86,12 @@ class Pod:
     def expand(self, text):
         return re.sub(r"\$\((\w+)\)", lambda match: self.env.get(match[1], match[0]), text)
 
+    def sync_secrets(self):
+        """A kubelet does this about once a minute."""
+        for volume in self.spec.get("volumes", []):
+            if "secret" in volume:
+                self._volume(volume)
+
     def live(self):
         with ExitStack() as stack:
             self.host = self._kubelet.nodes[self.spec["nodeName"]]
@@ -98,8 +106,10 @@ class Pod:
             if self._kubelet.stopped.is_set():
                 return
             self.ready = False
+            if (hook := self.container.get("lifecycle", {}).get("preStop")) and not process.poll():
+                subprocess.run([*self.within, *hook["exec"]["command"]], check=True)
             self.exit_status = terminate(process, self.spec["terminationGracePeriodSeconds"])
-        if self.spec["restartPolicy"] == "Never":
+        if self.spec["restartPolicy"] != "Always":
             self._report("Failed" if self.exit_status else "Succeeded")
         else:
             assert self.deleted.is_set(), self.log.read_text()
@@ -117,11 +127,15 @@ class Pod:
             self.env[variable["name"]] = self._value(variable)
         volumes = {volume["name"]: volume for volume in self.spec.get("volumes", [])}
         mounts = {"/etc/hosts": self._kubelet.network.hosts_file}
-        for mount in container.get("volumeMounts", []):
-            mounts[mount["mountPath"]] = self._volume(volumes[mount["name"]])
         security = container.get("securityContext", {})
         user, read_only = security.get("runAsUser"), security.get("readOnlyRootFilesystem")
-        self.within = [*self.host.within, *image.sandbox(self.env, mounts, user, read_only)]
+        for mount in container.get("volumeMounts", []):
+            mounts[mount["mountPath"]] = folder = self._volume(volumes[mount["name"]])
+            if self._kubelet.users_by_volume.setdefault(folder, user) != user:
+                _disown(folder)
+        added = security.get("capabilities", {}).get("add", []) if user == 0 else []
+        sandbox = image.sandbox(self.env, mounts, user, read_only, capabilities=added)
+        self.within = [*self.host.within, *sandbox]
         args = container.get("args", [] if "command" in container else image.cmd)
         return [*self.within, *map(self.expand, container.get("command", image.entrypoint) + args)]
 
@@ -138,7 +152,8 @@ class Pod:
             case {"fieldRef": {"fieldPath": path}}:
                 if label := re.fullmatch(r"metadata\.labels\['(.*)'\]", path):
                     return self.metadata["labels"].get(label[1], "")
-                return {"status.podIP": self.host.ip, "metadata.name": self.id[1]}[path]
+                fields = {"status.podIP": self.host.ip, "metadata.name": self.id[1]}
+                return (fields | {"spec.nodeName": self.spec["nodeName"]})[path]
         raise NotImplementedError(variable)
 
     def _volume(self, volume):
@@ -149,6 +164,8 @@ class Pod:
                     "GET", f"/api/v1/persistentvolumes/{claim['spec']['volumeName']}"
                 )
                 return Path(bound["spec"]["hostPath"]["path"])
+            case {"hostPath": {"path": path}}:
+                return Path(path)
             case {"secret": {"secretName": name, "items": items}}:
                 files = {item["path"]: self._secret(name)[item["key"]] for item in items}
             case {"secret": {"secretName": name}}:
@@ -161,9 +178,9 @@ class Pod:
                 files |= {"token": token, "namespace": self.id[0]}
             case _:
                 files = volume["emptyDir"] and {}
-        (folder := self._folder / volume["name"]).mkdir()
-        for name, content in files.items():
-            (folder / name).write_text(content)
+        (folder := self._folder / volume["name"]).mkdir(exist_ok=True)
+        if files:
+            _write_at_once(folder, files)
         return folder
 
     def _passes_probes(self, process):
@@ -196,4 +213,23 @@ class Pod:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         ready = {"type": "Ready", "status": str(self.ready), "lastTransitionTime": now}
         status = {"phase": phase, "podIP": self.host.ip, "conditions": [ready]}
+        status["podIPs"] = [{"ip": self.host.ip}]
         self._call("PATCH", f"{self._api}/pods/{self.id[1]}/status", {"status": status})
+
+
+def _write_at_once(folder, files):
+    """As a kubelet does: each file is a link through `..data`, and only that link is replaced."""
+    version = Path(tempfile.mkdtemp(prefix="..", dir=folder))
+    for name, content in files.items():
+        (version / name).write_text(content)
+        if not (folder / name).is_symlink():
+            (folder / name).symlink_to(f"..data/{name}")
+    (folder / "..next").symlink_to(version.name)
+    (folder / "..next").replace(folder / "..data")
+
+
+def _disown(folder):
+    """All users here are really one, so a new user's files get the mode that others had."""
+    for path in folder.rglob("*"):
+        mode = path.stat().st_mode
+        path.chmod(mode & 0o077 | (mode & 0o007) << 6)
