@@ -39,7 +39,7 @@ class Step(NamedTuple):
 def play(trace: Sequence[Request], fleet: Fleet) -> Iterator[Step]:
     caches = [Lru(fleet.replica_blocks) for _ in range(fleet.replicas)]
     for turn, at_s in enumerate(_arrival_times_s(trace)):
-        tokens, chain, _, answer_tokens = trace[turn]
+        tokens, chain, _, answer_tokens, _ = trace[turn]
         if not fleet.replica_blocks:
             yield Step(tokens, chain, 0, 0, [], at_s, answer_tokens)
             continue

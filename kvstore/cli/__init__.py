@@ -20,6 +20,7 @@ from kvstore.cli.simulate import simulate
 from kvstore.cli.soak import soak
 from kvstore.cli.status import status
 from kvstore.cli.top import top
+from kvstore.cli.trace import trace
 from kvstore.cli.verify import verify
 from kvstore.cli.vllm import demo_vllm
 from kvstore.cli.warm import warm
@@ -37,7 +38,7 @@ _COMMANDS_BY_TASK: dict[str, list[click.Command]] = {
         purge,
     ],
     "Route requests": [route, dynamo],
-    "Plan capacity and find bottlenecks": [plan, simulate, diagnose],
+    "Plan capacity and find bottlenecks": [plan, simulate, trace, diagnose],
     "Try it on this machine": [demo, demo_vllm, cluster],
     "Measure and stress": [loadtest, bench, soak],
 }

@@ -46,7 +46,7 @@ _MAX_CHECKPOINT_BLOCKS = 4096
     is_flag=True,
     help="Store a checkpoint after every block, not only where a prompt ends or branches.",
 )
-@option("--block-tokens", type=click.IntRange(1), help="Of one id, if the lengths do not show it.")
+@option("--block-tokens", type=click.IntRange(1), help="Of one id, if the trace does not show it.")
 @option(
     "--token-size",
     "token_bytes",
@@ -76,7 +76,7 @@ def simulate(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    """Run the shard's eviction policy over TRACE, in Mooncake's or Qwen-Bailian's format."""
+    """Run the shard's eviction policy over TRACE, in Mooncake's, Qwen's or Dynamo's format."""
     from kvstore.analysis.hybrid import Checkpoints
     from kvstore.analysis.plot import check_target, draw, sizes_to_try
     from kvstore.analysis.replicas import Fleet
@@ -95,7 +95,7 @@ def simulate(
         fleet = Fleet(replicas, replica_blocks, router)
         checkpoints = Checkpoints(checkpoint_blocks, checkpoint_every_block)
         requests = read_trace(trace)
-        block_tokens = block_tokens or find_block_tokens(requests)
+        block_tokens = find_block_tokens(requests, block_tokens)
         simulation = Simulation(requests, fleet, block_tokens, shards, checkpoints)
     except (OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None

@@ -1,6 +1,5 @@
 """`kvstore warm`: has vLLM servers compute documents, which their connectors then store."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rich.console import Console
 
-from kvstore.analysis.trace import MAX_LINE_BYTES, numbered_lines
+from kvstore.analysis.trace.lines import MAX_LINE_BYTES, numbered_lines, parse_object
 from kvstore.base.printable import printable
 from kvstore_loadtest.endpoint import Endpoint, EndpointError
 
@@ -105,18 +104,10 @@ def print_report(report: Report) -> None:
 
 
 def _request(source: str, line: str) -> Document:
-    if len(line) > MAX_LINE_BYTES:
-        raise ValueError(f"{source}: it is over the limit of {MAX_LINE_BYTES >> 20} MiB")
     try:
-        line.encode()
-        body = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{source}: not one JSON object in UTF-8: {error}") from None
-    fields = (
-        {name.strip().lower(): value for name, value in body.items()}
-        if isinstance(body, dict)
-        else {}
-    )
+        fields = parse_object(line)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
     if not (fields.get("prompt") or fields.get("messages")):
         raise ValueError(f"{source}: expected an object with a prompt or messages")
     return Document(source, {name: fields[name] for name in _PROMPT_FIELDS if name in fields})

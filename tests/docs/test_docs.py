@@ -31,6 +31,8 @@ def test_commands(page):
         assert target in targets.split() or f"\n{target}:" in (ROOT / "Makefile").read_text()
     for name, rest in re.findall(r"(?:^|`|\$ )kvstore ([a-z-]+)([^`#\n]*)", text, re.MULTILINE):
         if (command := main.get_command(context, name)) and not rest.startswith(" users"):
+            subcommands = getattr(command, "commands", {})
+            command = subcommands.get(rest.strip().partition(" ")[0], command)
             flags = {flag for each in command.params for flag in each.opts + each.secondary_opts}
             assert set(re.findall(r"--[\w-]+", rest)) <= flags, name
     for name in re.findall(r"`kvstore ([a-z-]+)", text):

@@ -13,7 +13,8 @@ from kvstore.analysis.baselines import Arc, Optimum
 from kvstore.analysis.replicas import Fleet
 from kvstore.analysis.shard_model import keys_of
 from kvstore.analysis.simulate import Simulation
-from kvstore.analysis.trace import MAX_LINE_BYTES, Request, read_trace
+from kvstore.analysis.trace import Request, read_trace
+from kvstore.analysis.trace.lines import MAX_LINE_BYTES
 from kvstore.base.prefix_lru import Lru, leading
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.policy import Arrival, Cause, Use
@@ -250,4 +251,4 @@ def test_the_times_of_qwen_bailian_are_in_seconds(tmp_path):
     record = {"timestamp": 61.5, "input_length": 30, "output_length": 9, "hash_ids": [4, 5]}
     lines = [json.dumps(record), json.dumps(record | {"chat_id": 1, "parent_chat_id": -1})]
     (path := tmp_path / "trace").write_text("\n".join(lines))
-    assert [request[2:] for request in read_trace(path)] == [(0.0615, 9), (61.5, 9)]
+    assert [request[2:4] for request in read_trace(path)] == [(0.0615, 9), (61.5, 9)]

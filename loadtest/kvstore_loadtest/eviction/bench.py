@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from kvstore.analysis import POLICIES, ROUTERS
 from kvstore.analysis.replicas import Fleet
 from kvstore.analysis.simulate import Outcome, Simulation
-from kvstore.analysis.trace import BLOCK_TOKENS, Request
+from kvstore.analysis.trace import BLOCK_TOKENS, Request, find_block_tokens
 from kvstore_loadtest.eviction.disk_budget import compare_on_budget
 from kvstore_loadtest.eviction.replay import RealTier
 from kvstore_loadtest.eviction.workloads import WORKLOADS, generate
@@ -66,7 +66,7 @@ def run_bench(
     budgets = []
     for name, trace in (traces or {"agents": workloads["agents"]}).items():
         step(f"Replaying {name} on a disk that may write a third of it")
-        simulation = Simulation(trace, Fleet())
+        simulation = Simulation(trace, Fleet(), find_block_tokens(trace))
         size = max(int(_MEMORY_SHARE * simulation.distinct_blocks), _LEAST_MEMORY_BLOCKS)
         budgets.append(_run(name, "no caches", size, compare_on_budget(simulation, size)))
     return Report(sweep, list(_replays(*next(iter(workloads.items())), step)), budgets)
@@ -98,7 +98,7 @@ def _table_of(runs: list[Run]) -> Table:
 
 
 def _sweep(name: str, trace: list[Request], fleet: str, shards: int) -> list[Run]:
-    simulation = Simulation(trace, fleets_for(trace)[fleet], shards=shards)
+    simulation = Simulation(trace, fleets_for(trace)[fleet], find_block_tokens(trace), shards)
     sizes = [max(int(share * simulation.distinct_blocks), 1) for share in TIER_SHARES]
     runs = simulation.run_each(list(product(POLICIES, sizes)))
     return [_run(name, fleet, size, {p: runs[p, size] for p in POLICIES}) for size in sizes]
@@ -107,7 +107,7 @@ def _sweep(name: str, trace: list[Request], fleet: str, shards: int) -> list[Run
 def _replays(name: str, trace: list[Request], step: Callable[[str], None]) -> Iterator[Run]:
     for (title, fleet), shards in product(fleets_for(trace).items(), _SHARDS):
         step(f"Replaying {name}, {title}, on {shards} real shard(s)")
-        simulation = Simulation(trace, fleet, shards=shards)
+        simulation = Simulation(trace, fleet, find_block_tokens(trace), shards)
         size = max(int(_FLEET_SHARE * simulation.distinct_blocks), 1024)
         outcomes = {f"Simulated {p}": simulation.run(p, size) for p in ("lru", "placement")}
         speed = simulation.steps[-1].at_s / len(trace) * _REPLAYED_PER_S

@@ -1,11 +1,10 @@
-"""A Mooncake trace as requests in order of time, with tokens that share what its prompts share."""
+"""A trace as requests in order of time, with tokens that share what its prompts share."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from kvstore.analysis.trace import BLOCK_TOKENS, find_block_tokens, numbered_lines, read_trace
+from kvstore.analysis.trace import BLOCK_TOKENS, find_block_tokens, read_entries
 from kvstore_loadtest.endpoint import MAX_PROMPT_TOKENS, token_ids
 
 
@@ -28,35 +27,25 @@ class Arrival(NamedTuple):
 
 
 def read_schedule(path: Path) -> list[Arrival]:
+    entries = read_entries(path)
+    block_tokens = BLOCK_TOKENS
+    with suppress(ValueError):  # Mooncake's size holds unless the trace shows another.
+        block_tokens = find_block_tokens([entry.request for entry in entries])
     arrivals: list[Arrival] = []
-    requests = read_trace(path)
-    times_s, block_tokens = [request.at_s for request in requests], BLOCK_TOKENS
-    with suppress(ValueError):  # Mooncake's size holds unless the lengths show another.
-        block_tokens = find_block_tokens(requests)
-    for request, at_s, (line_number, line) in zip(
-        requests, times_s, numbered_lines(path), strict=True
-    ):
-        try:
-            if at_s is None:
-                raise ValueError("a replay needs a timestamp, in milliseconds")
-            if request.tokens > MAX_PROMPT_TOKENS:
-                raise ValueError(f"input_length is over the limit of {MAX_PROMPT_TOKENS:,}")
-            arrivals.append(
-                Arrival(at_s, len(arrivals) + 1, *request[:2], _answer_tokens(line), block_tokens)
+    for request, line_number, has_answer_tokens in entries:
+        where = f"{path}, line {line_number}"
+        if request.at_s is None:
+            raise ValueError(f"{where}: a replay needs a timestamp, in milliseconds")
+        if max(request.tokens, request.answer_tokens) > MAX_PROMPT_TOKENS:
+            raise ValueError(f"{where}: a length is over the limit of {MAX_PROMPT_TOKENS:,} tokens")
+        arrivals.append(
+            Arrival(
+                request.at_s,
+                len(arrivals) + 1,
+                request.tokens,
+                request.chain,
+                request.answer_tokens if has_answer_tokens else None,
+                block_tokens,
             )
-        except ValueError as error:
-            raise ValueError(f"{path}, line {line_number}: {error}") from None
-    first_s = min(arrivals).at_s
-    return [each._replace(at_s=each.at_s - first_s) for each in sorted(arrivals)]
-
-
-def _answer_tokens(line: str) -> int | None:
-    fields = {name.strip().lower(): value for name, value in json.loads(line).items()}
-    if (value := fields.get("output_length")) is None:
-        return None
-    digits = str(value).strip().removesuffix(".0")
-    if not digits.isdecimal() or int(digits) > MAX_PROMPT_TOKENS:
-        raise ValueError(
-            f"output_length must be from 0 to {MAX_PROMPT_TOKENS:,}, not {value!r:.40}"
         )
-    return int(digits)
+    return [each._replace(at_s=each.at_s - arrivals[0].at_s) for each in arrivals]
