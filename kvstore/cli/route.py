@@ -52,7 +52,7 @@ def route(
         raise click.UsageError("name the servers with --replica, or find them with --discover")
     if len({*replicas, *prefillers}) < len(replicas) + len(prefillers):
         raise click.UsageError("a URL is given twice: name each server once")
-    with serving(tier, "aiohttp") as cache:
+    with serving(tier, "aiohttp", "msgspec") as cache:
         import asyncio
 
         from kvstore_router.proxy.server import serve

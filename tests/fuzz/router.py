@@ -13,8 +13,10 @@ from fuzz.draw import DEEP, as_file, as_json
 from kvstore_router.dynamo import events, state_file
 from kvstore_router.dynamo.bridge import Bridge
 from kvstore_router.dynamo.worker import Worker
+from kvstore_router.proxy.account import account_header
 from kvstore_router.proxy.metrics import Metrics
-from kvstore_router.proxy.prompt import CHAT, Prompt
+from kvstore_router.proxy.paths import SCORED
+from kvstore_router.proxy.prompt import Prompt
 from kvstore_router.proxy.replica import Replica
 from kvstore_router.proxy.scoring import Scoring
 
@@ -26,21 +28,21 @@ WORKER = Worker("w", "ipc://unused")
 def fuzz_request_body(draw):
     parts = [{"type": "text", "text": "hi"}, {"type": draw.pick("text", "image_url"), "url": "x"}]
     body = {"model": "m", "cache_salt": "s", "prompt": draw.pick("hi", [1, 2, 3, 4], [[1], [2]])}
-    body["messages"] = [{"role": "user", "content": parts}]
+    body["messages"] = body["input"] = [{"role": "user", "content": parts}]
     if draw.one_in(4):
         body[draw.pick("user", "chat_template_kwargs", "tools", "model", "messages")] = DEEP
     try:
-        prompt = Prompt.parse(draw.pick(CHAT, "/v1/completions"), as_json(draw, body))
+        prompt = Prompt.parse(draw.pick(*SCORED), as_json(draw, body))
     except ValueError:
         return False
     tokenized = as_json(draw, {"tokens": draw.pick([1, 2, 3, 4], [1, 2, 3, 4], DEEP)})
 
-    async def read_json():
-        return json.loads(tokenized)
+    async def read():
+        return tokenized
 
     def post(url, **request):
-        json.dumps(request["json"])
-        return nullcontext(SimpleNamespace(json=read_json))
+        json.loads(request["data"])
+        return nullcontext(SimpleNamespace(read=read, status=200, raise_for_status=lambda: None))
 
     def score(token_ids, names, salt, deadline_s):
         SPACE.keys(token_ids, salt)
@@ -52,10 +54,18 @@ def fuzz_request_body(draw):
 
     async def route():
         with closing(Scoring(cache, SimpleNamespace(post=post), Metrics())) as scoring:
-            assert replica in (await scoring.score(prompt, [replica], {})).fits
-        return prompt.for_prefill(), prompt.for_decode({})
+            assert replica in (await scoring.score(prompt, [replica], {}, True)).fits
+        assert isinstance(json.loads(prompt.for_answer({}, explain=True)), dict)
+        return prompt.for_prefill(), prompt.for_answer({"do_remote_prefill": True}, explain=True)
 
     return asyncio.run(route())
+
+
+def fuzz_answer_account(draw):
+    account = {"engine": 3, draw.pick("new", "new", draw.text()): draw.pick(5, 5, DEEP)}
+    header = account_header(as_json(draw, {"kv_transfer_params": {"kvstore_account": account}}))
+    assert all(value.isascii() and value.isprintable() for value in header.values())
+    return header
 
 
 def fuzz_replica_metrics(draw):

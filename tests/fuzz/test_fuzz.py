@@ -27,7 +27,8 @@ from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 from kvstore_router.dynamo import events, state_file
 from kvstore_router.dynamo.pages import Pages
-from kvstore_router.proxy.prompt import CHAT, Prompt
+from kvstore_router.proxy.paths import CHAT
+from kvstore_router.proxy.prompt import Prompt
 from kvstore_router.proxy.replica import Replica
 
 SEGMENT = "1800000000000000-00000000000000aa.segment"
@@ -98,7 +99,6 @@ def test_a_listing_that_is_not_s3s():
 def test_nesting_that_parses_and_may_not_be_written_again():
     for read in (
         lambda: Prompt.parse(CHAT, json.dumps({"user": DEEP}).encode()),
-        lambda: Prompt.parse(CHAT, b"{}").for_decode(DEEP),
         lambda: events.decode(msgspec.msgpack.encode([0.0, [{"type": DEEP}], 0])),
     ):
         with pytest.raises(ValueError, match="nested over 128 levels"):

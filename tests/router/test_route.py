@@ -9,76 +9,15 @@ import sys
 from collections import Counter
 from contextlib import ExitStack, closing
 from http.client import IncompleteRead
-from itertools import count
 
 import pytest
 
-import kvstore
-from kvstore.local import child_process, local_shard
-from kvstore_router.proxy import forward, replica, scoring, server
-from routing import WHOLE_ANSWER, Caller, FakeVllm, be_patient, proxy_on_a_thread
-from support import KIB, KVSTORE, MIB, command, freeze, put, wait_until
+from kvstore.local import child_process
+from kvstore_router.proxy import relay, replica, scoring, server
+from routing import SYSTEM, WHOLE_ANSWER, Caller, FakeVllm, Site
+from support import KIB, KVSTORE, MIB, command, freeze, wait_until
 
-SYSTEM = "You are a careful assistant. " * 140
-_models = count()
-
-
-class Site:
-    def __init__(self, stack, shard):
-        self.stack = stack
-        self.cache = stack.enter_context(kvstore.connect(shard.address, timeout_s=10))
-        self._model = f"model {next(_models)}"
-        self._space = kvstore.Namespace(self._model, "revision", "layout", block_tokens=16)
-
-    def start_vllm(self, name):
-        vllm = self.stack.enter_context(closing(FakeVllm(f'{name} of "{self._model}"')))
-        vllm.reports = self.stack.enter_context(closing(self.cache.replica(vllm.name, self._space)))
-        self.pace(vllm)
-        return vllm
-
-    def pace(self, vllm, queued_tokens=0, slowness=1):
-        speeds = {"prefill_s_per_token": 0.01 * slowness, "load_s_per_token": 0.0002}
-        vllm.reports.pace(**speeds, queued_tokens=queued_tokens)
-        vllm.reports.flush()
-
-    def hold(self, vllm, text, salt=None):
-        vllm.reports.use(self._space.keys(list(text.encode()), salt))
-        vllm.reports.flush()
-
-    def save(self, text):
-        assert put(self.cache, self._space.keys(list(text.encode())), KIB)
-
-    def start_proxy(self, *replicas, prefillers=()):
-        port = self.stack.enter_context(proxy_on_a_thread(self.cache, replicas, prefillers))
-        return Caller(port, self.stack)
-
-
-@pytest.fixture(scope="module")
-def shared_shard():
-    with local_shard(16 * MIB) as shard:
-        yield shard
-
-
-@pytest.fixture(autouse=True)
-def patient(monkeypatch, caplog):
-    be_patient(monkeypatch)
-    monkeypatch.setattr(replica, "PROBE_EVERY_S", 0.05)
-    yield
-    assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
-
-
-@pytest.fixture
-def site(shared_shard):
-    with ExitStack() as stack:
-        yield Site(stack, shared_shard)
-
-
-@pytest.fixture
-def pair(site):
-    """A holds the system prompt, so it is the first choice."""
-    a, b = map(site.start_vllm, "ab")
-    site.hold(a, SYSTEM)
-    return a, b, site.start_proxy(b, a)
+pytestmark = pytest.mark.usefixtures("patient")
 
 
 def test_a_prompt_goes_where_its_prefix_is_unless_the_queue_there_costs_more(site, pair):
@@ -89,7 +28,7 @@ def test_a_prompt_goes_where_its_prefix_is_unless_the_queue_there_costs_more(sit
     assert proxy.who_answers(list(SYSTEM.encode())) == proxy.who_answers([SYSTEM, "x"]) == a.name
     assert proxy.who_answers(SYSTEM, cache_salt="s") == b.name
     asked = {"model": "model", "messages": chat, "tools": []}
-    assert (asked, "Bearer key") in a.tokenized + b.tokenized
+    assert (asked | {"add_generation_prompt": True}, "Bearer key") in a.tokenized + b.tokenized
     assert (asked | {"stream": True}, "Bearer key") in a.requests
 
     site.pace(a, queued_tokens=1000)
@@ -128,6 +67,7 @@ def test_a_hot_system_prompt_spreads_before_any_report_says_that_its_holder_is_b
 
 def test_an_adapter_or_an_image_is_routed_from_memory_and_not_by_the_base_models_keys(site, pair):
     a, b, proxy = pair
+    a.adapters = b.adapters = ["tuned"]
     assert [proxy.who_answers(SYSTEM + end, model="tuned") for end in "12"] == [b.name] * 2
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     chat = [{"role": "user", "content": [image, {"type": "text", "text": SYSTEM}]}]
@@ -160,7 +100,7 @@ def test_a_replica_that_dies_before_the_first_token_costs_no_request_and_may_ret
     a.close()
     reply = waiting.getresponse()
     assert (reply.headers["X-From"], reply.read()) == (b.name, WHOLE_ANSWER)
-    assert proxy.who_answers(SYSTEM) == json.loads(proxy.get("/v1/models")[1])["from"] == b.name
+    assert proxy.who_answers(SYSTEM) == proxy.call("GET", "/version").headers["X-From"] == b.name
 
     b.close()
     wait_until(lambda: proxy.get("/health")[0] == 503)
@@ -221,7 +161,7 @@ def test_a_client_that_hangs_up_frees_its_replica(pair, step):
 
 def test_a_client_that_stops_reading_frees_its_replica(pair, monkeypatch):
     a, _, proxy = pair
-    monkeypatch.setattr(forward, "_STALLED_CLIENT_S", 0.1)
+    monkeypatch.setattr(relay, "_STALLED_CLIENT_S", 0.1)
     a.padding = " " * 32 * MIB
     proxy.send(SYSTEM, stream=False)
     wait_until(lambda: proxy.metric("attempts_total", outcome="abandoned") == 1)

@@ -1,5 +1,5 @@
-"""`kvstore route`: an OpenAI-compatible proxy that follows the scoring call."""
+"""`kvstore route`: a proxy for vLLM's API that follows the scoring call."""
 
 from kvstore.base.extras import require_extra
 
-require_extra("router", "aiohttp")
+require_extra("router", "aiohttp", "msgspec")

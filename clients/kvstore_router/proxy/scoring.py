@@ -1,11 +1,11 @@
 """How a prompt fits each replica: by the tier's score if it comes in time, or from memory."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from aiohttp import ClientError, ClientSession, ClientTimeout
+from aiohttp import ClientSession
 
 import kvstore
 from kvstore_router.proxy import memory
@@ -13,20 +13,23 @@ from kvstore_router.proxy.balancer import Fit
 from kvstore_router.proxy.metrics import Metrics
 from kvstore_router.proxy.prompt import Prompt
 from kvstore_router.proxy.replica import Replica
+from kvstore_router.proxy.tokenizing import Tokenizer
 
 SCORE_S = 0.25
-TOKENIZE_S = 2.0
 _THREADS = 8
 
 
 @dataclass(frozen=True)
 class Scored:
-    """How one prompt fits each replica."""
+    """How one prompt fits each replica. The defaults are for a request that has no prompt."""
 
-    fits: dict[Replica, Fit]
-    pieces: list[int]
+    prompt_tokens: int = 0
+    fits: dict[Replica, Fit] = field(default_factory=dict)
+    # The fits of the other replicas are guesses from memory.
+    by_tier: Collection[Replica] = ()
+    pieces: Sequence[int] = ()
     # The tier's block, or None if a hand-over through the tier would not work now.
-    block_tokens: int | None
+    block_tokens: int | None = None
 
 
 class _UnscoredError(Exception):
@@ -38,7 +41,7 @@ class Scoring:
 
     def __init__(self, cache: kvstore.Client, session: ClientSession, metrics: Metrics) -> None:
         self._cache = cache
-        self._session = session
+        self._tokenizer = Tokenizer(session)
         self._metrics = metrics
         self._threads = ThreadPoolExecutor(_THREADS, "kvstore-score")
         # Held until a thread's call ends, so that calls do not pile up behind a frozen tier.
@@ -48,49 +51,33 @@ class Scoring:
         self._threads.shutdown(wait=False)
 
     async def score(
-        self, prompt: Prompt, replicas: Sequence[Replica], headers: Mapping[str, str]
+        self,
+        prompt: Prompt,
+        replicas: Sequence[Replica],
+        headers: Mapping[str, str],
+        is_base_model: bool,
     ) -> Scored:
-        tokens, block_tokens = memory.guess_tokens(prompt.text), None
-        fits: dict[Replica, Fit] = {}
+        """An adapter's keys come from its files, which only the replicas have."""
+        token_ids, block_tokens = None, None
+        by_tier: dict[Replica, Fit] = {}
         try:
             if not (named := [one for one in replicas if one.name and one.up]):
                 raise _UnscoredError("unnamed")
-            token_ids = await self._tokenize(prompt, named, headers)
-            tokens = len(token_ids or ()) or tokens
-            fits, block_tokens = await self._ask(token_ids or [], prompt.salt, named)
+            if is_base_model:
+                token_ids = await self._tokenizer.tokenize(prompt, named, headers)
+            found, block_tokens = await self._ask(token_ids or [], prompt.salt, named)
             if not token_ids:
-                fits = {}
                 raise _UnscoredError("untokenized")
+            by_tier = found
         except _UnscoredError as error:
             self._metrics.unscored.labels(*error.args).inc()
-        pieces = memory.pieces_of(prompt.text)
+        tokens = len(token_ids) if token_ids else memory.guess_tokens(prompt.text)
+        pieces, fits = memory.pieces_of(prompt.text), dict(by_tier)
         for replica in replicas:
             if replica not in fits:
                 local_tokens = tokens * replica.memory.known_bytes(pieces) // len(prompt.text)
                 fits[replica] = Fit(max(tokens - local_tokens, 1))
-        return Scored(fits, pieces, block_tokens)
-
-    async def _tokenize(
-        self, prompt: Prompt, replicas: Sequence[Replica], headers: Mapping[str, str]
-    ) -> list[int] | None:
-        """None also for an adapter: its keys come from its files, which only the replicas have."""
-        replica = min(replicas, key=lambda one: one.in_flight)
-        if prompt.model and prompt.model != replica.base_model:
-            return None
-        if prompt.token_ids or not prompt.to_tokenize:
-            return prompt.token_ids
-        try:
-            async with self._session.post(
-                f"{replica.url}/tokenize",
-                json=prompt.to_tokenize,
-                headers={"Authorization": key} if (key := headers.get("Authorization")) else None,
-                timeout=ClientTimeout(total=TOKENIZE_S),
-                allow_redirects=False,
-                raise_for_status=True,
-            ) as reply:
-                return list((await reply.json())["tokens"])
-        except (ClientError, TimeoutError, ValueError, KeyError, TypeError, RecursionError):
-            return None
+        return Scored(tokens, fits, by_tier.keys(), pieces, block_tokens)
 
     async def _ask(
         self, token_ids: list[int], salt: str | None, replicas: Sequence[Replica]

@@ -13,13 +13,15 @@ import kvstore
 from kvstore.base.units import format_size
 from kvstore.wire.address import Address
 from kvstore_router.lifetime import catch_stop_signals, run_until
-from kvstore_router.proxy.balancer import Fit
+from kvstore_router.proxy.catalog import Catalog
 from kvstore_router.proxy.discovery import Source, source_of
 from kvstore_router.proxy.fleet import Fleet
-from kvstore_router.proxy.forward import Forward, NoReplicaError, error_body
+from kvstore_router.proxy.forward import Forward, NoReplicaError
 from kvstore_router.proxy.metrics import Metrics
-from kvstore_router.proxy.prompt import CHAT, COMPLETIONS, MESSAGES, Prompt
-from kvstore_router.proxy.replica import PROBE_S
+from kvstore_router.proxy.paths import MODELS, SCORED, is_administrative, stored_response_id
+from kvstore_router.proxy.prompt import Prompt, model_in
+from kvstore_router.proxy.relay import error_body
+from kvstore_router.proxy.replica import PROBE_S, Replica
 from kvstore_router.proxy.scoring import Scored, Scoring
 
 MAX_BODY_BYTES = 32 << 20
@@ -30,6 +32,7 @@ UPLOAD_S = 60.0
 _REUSE_CONNECTION_S = 2.0
 _IDLE_CLIENT_S = 75.0
 _STOP_S = 25.0
+_NO_REPLICA = "no replica of this model is up and awake: see the proxy's log"
 
 
 class _RefusedError(Exception):
@@ -54,18 +57,18 @@ class _Proxy:
         self._metrics = Metrics()
         self._requests = self._held_bytes = 0
         self.fleet = Fleet(decode_sources, prefill_sources, session, self._metrics)
+        self.catalog = Catalog(session)
         self.scoring = Scoring(cache, session, self._metrics)
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[self._refusing])
         application.add_routes(
             [
-                web.post(COMPLETIONS, self._complete),
-                web.post(MESSAGES, self._complete),
-                web.post(CHAT, self._complete),
-                web.get("/v1/models", self._list_models),
+                *(web.post(path, self._complete) for path in SCORED),
+                web.get(MODELS, self._list_models),
                 web.get("/health", self._health),
                 web.get("/metrics", self._show_metrics),
+                web.route("*", "/{path:.*}", self._pass_on),
             ]
         )
         return application
@@ -75,7 +78,7 @@ class _Proxy:
         try:
             return await handler(request)
         except NoReplicaError:
-            refusal = _RefusedError(503, "no_replica", "no replica answers: see the proxy's log")
+            refusal = _RefusedError(503, "no_replica", _NO_REPLICA)
         except _RefusedError as error:
             refusal = error
         self._metrics.refusals.labels(refusal.cause).inc()
@@ -91,18 +94,65 @@ class _Proxy:
                 prompt = Prompt.parse(request.path, body)
             except ValueError as error:
                 raise _RefusedError(400, "malformed", str(error)) from None
-            decoders, prefillers = self.fleet.decoders, self.fleet.prefillers
-            scored = await self.scoring.score(prompt, decoders + prefillers, request.headers)
             self._metrics.ignored_hints.inc(prompt.hints.ignored)
-            forward = Forward(request, self._session, self._metrics, scored, prompt.hints.session)
-            handed_over = await forward.hand_over(prompt, prefillers, decoders)
-            return await forward.answer(handed_over or prompt.for_answer(body), decoders)
+            model = prompt.model
+            candidates = await self._candidates(request, model, prompt.previous_response_id)
+            decoders = candidates()
+            prefillers = self._prefillers_for(prompt)
+            serving = self.catalog.serving(model, decoders)
+            is_base_model = not model or any(
+                not self.catalog.is_adapter(model, one) for one in serving
+            )
+            scored = await self.scoring.score(
+                prompt, decoders + prefillers, request.headers, is_base_model
+            )
+            forward = Forward(request, self._session, self._metrics, candidates, scored, prompt)
+            await forward.hand_over(prefillers)
+            return await forward.answer(body, model_is_listed=bool(serving))
+
+    async def _pass_on(self, request: web.Request) -> web.StreamResponse:
+        if is_administrative(request.path):
+            message = "this path administers one vLLM server: send it to that server, not the proxy"
+            raise _RefusedError(403, "administrative", message)
+        async with self._admit(request) as body:
+            model = model_in(body, request.content_type)
+            candidates = await self._candidates(request, model, stored_response_id(request.path))
+            forward = Forward(request, self._session, self._metrics, candidates, Scored())
+            return await forward.answer(body)
 
     async def _list_models(self, request: web.Request) -> web.StreamResponse:
         async with self._admit(request):
-            free = Scored(dict.fromkeys(self.fleet.decoders, Fit(0)), [], None)
-            forward = Forward(request, self._session, self._metrics, free)
-            return await forward.answer(b"", self.fleet.decoders)
+            if cards := await self.catalog.merged(self.fleet.decoders, request.headers):
+                return web.json_response({"object": "list", "data": cards})
+        return await self._pass_on(request)  # A replica will say what is wrong, such as the key.
+
+    async def _candidates(
+        self, request: web.Request, model: str | None, response_id: str | None
+    ) -> Callable[[], list[Replica]]:
+        """If no replica has the model or the response, any of them can say so in vLLM's words."""
+        fleet, catalog = self.fleet, self.catalog
+        if model:
+            await catalog.learn(model, fleet.decoders + fleet.prefillers, request.headers)
+        # A request whose model loses its last replica must not go on to another model's.
+        is_served = bool(catalog.serving(model, fleet.decoders))
+
+        def of_model() -> list[Replica]:
+            return catalog.serving(model, fleet.decoders) if is_served else fleet.decoders
+
+        if not response_id:
+            return of_model
+        try:
+            holder = await catalog.holder(response_id, of_model(), request.headers)
+        except TimeoutError:
+            raise NoReplicaError from None
+        return (lambda: [holder]) if holder else of_model
+
+    def _prefillers_for(self, prompt: Prompt) -> list[Replica]:
+        if not prompt.generates or prompt.previous_response_id:
+            return []
+        if not prompt.model:
+            return self.fleet.prefillers
+        return self.catalog.serving(prompt.model, self.fleet.prefillers)
 
     async def _health(self, request: web.Request) -> web.Response:
         up = sum(replica.up for replica in self.fleet.decoders)
@@ -182,6 +232,7 @@ async def serve(
             on_ready(Address(listen.host, runner.addresses[0][1]))
             await stop.wait()
             await runner.cleanup()
+            await proxy.catalog.close()
 
         with closing(proxy.scoring):
             await runner.setup()
