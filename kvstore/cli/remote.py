@@ -13,10 +13,13 @@ from kvstore.cli.options import FILE, SECRET, json_option, option
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials, RefusedError
 from kvstore.wire.tls import Tls
+from kvstore.wire.tokens import token_source
 
 _OPTIONS = [
     option("--admin-token", **SECRET, help="The shards' admin token."),
     option("--token", **SECRET, help="A tenant's token, which shows that tenant's status."),
+    option("--admin-token-file", type=FILE, help="A file whose first line is the admin token."),
+    option("--token-file", type=FILE, help="A file whose first line is a tenant's token."),
     option("--tls-ca", type=FILE, help="Speak TLS, and trust this authority."),
     option("--tls-cert", type=FILE, help="Our certificate, for mutual TLS."),
     option("--tls-key", type=FILE, help="Its key."),
@@ -32,6 +35,8 @@ def with_credentials(command: Callable[..., None]) -> Callable[..., None]:
     def run(
         admin_token: str | None,
         token: str | None,
+        admin_token_file: Path | None,
+        token_file: Path | None,
         tls_ca: Path | None,
         tls_cert: Path | None,
         tls_key: Path | None,
@@ -39,9 +44,12 @@ def with_credentials(command: Callable[..., None]) -> Callable[..., None]:
         **others: Any,
     ) -> None:
         tls = Tls(tls_ca, tls_cert, tls_key, tls_name)
-        credentials = Credentials(
-            admin_token or token or "", tls if tls != Tls() else None, token or ""
-        )
+        try:
+            admin = token_source(admin_token, admin_token_file)
+            tenant = token_source(token, token_file)
+        except ValueError as error:
+            raise click.ClickException(str(error)) from None
+        credentials = Credentials(admin or tenant, tls if tls != Tls() else None, tenant)
         command(credentials=credentials, **others)
 
     for add_option in reversed(_OPTIONS):

@@ -154,6 +154,8 @@ _PLACE = {"type": lambda text: _name(text).lower(), "metavar": "NAME"}
 @option("--tenants", type=FILE, help="A TOML file with each tenant's token and quotas.")
 @option("--token", **SECRET, help="What clients must show, where there are no tenants.")
 @option("--admin-token", **SECRET, help="What purge and drain must show.")
+@option("--token-file", type=FILE, help="Such tokens, one on each line. It may change at any time.")
+@option("--admin-token-file", type=FILE, help="The same for admin tokens.")
 @option("--allow-anonymous", is_flag=True, help="Listen beyond loopback with no token.")
 @option("--tls-cert", type=FILE, help="Speak TLS on both ports, with this certificate.")
 @option("--tls-key", type=FILE, help="Its key.")

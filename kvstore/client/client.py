@@ -15,7 +15,6 @@ from kvstore.base.limits import (
     MAX_MODEL_NAME_BYTES,
     MAX_PIN_S,
     MAX_SHARDS,
-    MAX_TOKEN_BYTES,
     MAX_TTL_S,
 )
 from kvstore.client import calls
@@ -33,6 +32,7 @@ from kvstore.wire.control import Credentials
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import pack_keys
 from kvstore.wire.tls import Tls
+from kvstore.wire.tokens import token_source
 
 _MAX_MODEL_NAMES = 16
 
@@ -44,11 +44,13 @@ def connect(
     *,
     timeout_s: float = 2.0,
     tls: Tls | None = None,
+    token_file: str | os.PathLike[str] | None = None,
 ) -> "Client":
     """A client for the shard at `address` and the rest of its cluster, whether or not that is up.
 
-    `address` may be several, in a list or with commas between them. `token` defaults to
-    KVSTORE_TOKEN, and `tls` to the KVSTORE_TLS_* variables.
+    `address` may be several, in a list or with commas between them. `token` and `token_file`
+    default to KVSTORE_TOKEN and KVSTORE_TOKEN_FILE, and `tls` to the KVSTORE_TLS_* variables. The
+    files are read again when they change.
 
     `timeout_s` is the longest that a call waits for a silent shard. It is also a call's default
     deadline, plus a second for each 50 MB of its blocks.
@@ -63,13 +65,13 @@ def connect(
     seeds = [seed for seed in seeds if seed.strip()]
     if not 1 <= len(seeds) <= MAX_SHARDS:
         raise ValueError(f"give from 1 to {MAX_SHARDS} addresses, not {len(seeds)}")
-    token = (os.environ.get("KVSTORE_TOKEN", "") if token is None else token).strip()
-    if len(token.encode()) > MAX_TOKEN_BYTES:
-        raise ValueError(f"the token is over the limit of {MAX_TOKEN_BYTES} bytes")
+    if token is None and token_file is None:
+        token, token_file = os.environ.get("KVSTORE_TOKEN"), os.environ.get("KVSTORE_TOKEN_FILE")
     if tls := tls or Tls.from_variables():
         _ = tls.client_context  # a bad file is the caller's mistake
     addresses = list(dict.fromkeys(map(Address.parse, seeds)))
-    return Client(ClusterView(addresses, transport, Credentials(token, tls), timeout_s))
+    credentials = Credentials(token_source(token, token_file), tls)
+    return Client(ClusterView(addresses, transport, credentials, timeout_s))
 
 
 class Client:

@@ -16,6 +16,7 @@ from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.channel import Channel
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.tls import open_channel
+from kvstore.wire.tokens import ARENA_ID_BYTES
 
 TRANSPORTS = ("auto", "shm", "tcp", "ucx")
 # The first use of UCX starts it on both sides.
@@ -29,7 +30,7 @@ _log = logging.getLogger("kvstore.client")
 class ConnectionPool:
     """The frame connections to one run of one shard, all over the same transport.
 
-    `ShardClient` opens a pool after each sign-in that brings a new ticket, and runs every exchange
+    `ShardClient` opens a pool after each sign-in that brings a new arena, and runs every exchange
     through it. An exchange has a connection to itself. The lock guards the list of idle
     connections.
     """
@@ -39,7 +40,7 @@ class ConnectionPool:
         self.ticket = ticket
         self._client_id = secrets.randbits(64)
         self._lock = threading.Lock()
-        self._open: set[Channel] = set()
+        self._open: dict[Channel, bytes] = {}  # Each has the ticket that it showed.
         self._idle: list[Channel] = []
         self._closed = False
 
@@ -88,9 +89,9 @@ class ConnectionPool:
                 self._idle[-1].deadline = deadline
                 return self._idle.pop()
         channel = open_channel(self.end.dial(deadline), deadline)
-        self._open.add(channel)
+        self._open[channel] = ticket = self.ticket
         try:
-            hello = pb.Hello(ticket=self.ticket, ucx=self.end.name == "ucx", client=self._client_id)
+            hello = pb.Hello(ticket=ticket, ucx=self.end.name == "ucx", client=self._client_id)
             channel.ask(pb.Request(hello=hello), "welcome")
             self.end.greet(channel)
         except BaseException:
@@ -100,10 +101,22 @@ class ConnectionPool:
 
     def give_back(self, channel: Channel, reusable: bool) -> None:
         with self._lock:
-            if reusable and not self._closed:
+            if reusable and not self._closed and self._open.get(channel) == self.ticket:
                 self._idle.append(channel)
             else:
                 self._hang_up(channel)
+
+    def renew(self, ticket: bytes) -> bool:
+        """Takes the ticket of another token, unless it is for another arena.
+
+        The arena stays mapped. Connections with the old ticket end when their exchanges do.
+        """
+        if ticket[:ARENA_ID_BYTES] != self.ticket[:ARENA_ID_BYTES]:
+            return False
+        if ticket != self.ticket:
+            self.ticket = ticket
+            self.drop_idle()
+        return True
 
     def ping(self, deadline: Deadline, known_digest: int = 0) -> pb.News:
         request = pb.Request(heartbeat=pb.Heartbeat(topology_digest=known_digest))
@@ -138,4 +151,4 @@ class ConnectionPool:
 
     def _hang_up(self, channel: Channel) -> None:
         channel.close()
-        self._open.discard(channel)
+        self._open.pop(channel, None)

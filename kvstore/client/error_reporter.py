@@ -26,6 +26,9 @@ class ErrorReporter:
 
     def report(self, cause: str, detail: object) -> None:
         self.count(cause)
+        self.warn(cause, detail)
+
+    def warn(self, cause: str, detail: object) -> None:
         self._log.warn(cause, f"kvstore shard {self._shard}: {cause}: {detail}")
 
 

@@ -87,6 +87,7 @@ class ShardClient:
         self.hot_runs: dict[bytes, tuple[int, int]] = {}
         self._wanted_transport = transport
         self._credentials = credentials
+        self._signed_in_with = ""
         self._watcher = watcher
         self._seed = seed
         self._closed = False
@@ -237,6 +238,7 @@ class ShardClient:
             return self._drop_pool()
         if self._pool and not self._pool.end.is_sound():
             self._drop_pool()
+        self._follow_credentials()
         if self._pool:
             try:
                 return self._ping(self._pool, Deadline.allowing(self.timeout_s))
@@ -250,6 +252,16 @@ class ShardClient:
             if not isinstance(error, TimeoutError):
                 self._drop_pool()
             raise
+
+    def _follow_credentials(self) -> None:
+        """Signs in with a new token. Calls go on with the old ticket until the shard takes that."""
+        if tls := self._credentials.tls:
+            tls.client_context.refresh()
+        if self._pool and self._credentials.sign_in_token != self._signed_in_with:
+            try:
+                self._sign_in(Deadline.allowing(self.timeout_s))
+            except OSError as error:
+                self.errors.warn("new_token", f"cannot sign in with the new token: {error}")
 
     def _ping(self, pool: ConnectionPool, deadline: Deadline) -> None:
         watcher, started = self._watcher, time.monotonic()
@@ -265,7 +277,9 @@ class ShardClient:
             watcher.update_topology(news.topology, from_seed=False)
 
     def _sign_in(self, deadline: Deadline) -> None:
-        host, offer = sign_in(self.address, self._credentials, deadline)
+        token = self._credentials.sign_in_token
+        host, offer = sign_in(self.address, Credentials(token, self._credentials.tls), deadline)
+        self._signed_in_with = token
         if self._watcher and (self._seed or offer.topology.clustered):
             self._watcher.update_topology(offer.topology, self._seed)
         self.retains = offer.retains
@@ -273,7 +287,7 @@ class ShardClient:
             self._drop_pool()
         elif not offer.ticket:
             raise RefusedError("no shard that we know of may hold this tenant's blocks")
-        elif self._pool and self._pool.ticket == offer.ticket:
+        elif self._pool and self._pool.renew(offer.ticket):
             self._ping(self._pool, deadline)
         else:
             self._drop_pool()

@@ -1,6 +1,5 @@
 """The gRPC port, and who may call what on it."""
 
-import hmac
 import ipaddress
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +12,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from kvstore.base.background import is_healthy
 from kvstore.base.limits import MAX_CONNECTIONS, MAX_REQUEST_BYTES
 from kvstore.client.scoring import Prompt
+from kvstore.shard.access import Access
 from kvstore.shard.cluster.agent import ClusterAgent
 from kvstore.shard.purger import Purger
-from kvstore.shard.quotas import Quota
 from kvstore.shard.scorer import Scorer
 from kvstore.shard.tenants import TenantRegistry
 from kvstore.wire import packed, shard_pb2_grpc
@@ -44,8 +43,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         cluster: ClusterAgent | None,
         purger: Purger,
         scorer: Scorer,
-        quotas: list[Quota],
-        admin_token: str | None,
+        access: Access,
         ports: pb.SignInReply,
         status: Callable[[str | None], pb.StatusReply],
     ) -> None:
@@ -54,8 +52,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self._cluster = cluster
         self._purger = purger
         self._scorer = scorer
-        self._quotas = quotas
-        self._admin_token = admin_token
+        self._access = access
         self._ports = ports
         self._status = status
 
@@ -63,9 +60,9 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         name = self._tenant_of(request.token, context)
         topology = self._cluster.topology(name) if self._cluster else pb.Topology()
         reply = pb.SignInReply(topology=topology)
-        if tenant := self._tenants.get(name):
+        if self._tenants.get(name):
             reply.MergeFrom(self._ports)
-            reply.ticket = tenant.ticket
+            reply.ticket = self._access.ticket(name, request.token)
         return reply
 
     def Lookup(self, request: pb.LookupRequest, context: grpc.ServicerContext) -> pb.LookupReply:
@@ -88,7 +85,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return pb.ScoreReply(scores=[pb.ReplicaScore(**each._asdict()) for each in scores])
 
     def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusReply:
-        if self._admin_token and _same(request.token, self._admin_token):
+        if self._access.is_admin(request.token):
             return self._status(None)
         return self._status(self._tenant_of(request.token, context))
 
@@ -109,19 +106,18 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             return self._cluster.drain()
 
     def _tenant_of(self, token: str, context: grpc.ServicerContext) -> str:
-        for quota in self._quotas:
-            if not quota.token or _same(token, quota.token):
-                return quota.name
+        if (name := self._access.tenant_of(token)) is not None:
+            return name
         reason = "the token is wrong" if token else "a token is needed: set KVSTORE_TOKEN"
         return context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
 
     @contextmanager
     def _as_admin(self, token: str, context: grpc.ServicerContext) -> Iterator[None]:
-        if self._admin_token:
-            if not _same(token, self._admin_token):
+        if self._access.has_admin_token:
+            if not self._access.is_admin(token):
                 reason = "the admin token is wrong or missing: set KVSTORE_ADMIN_TOKEN"
                 context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
-        elif self._quotas[0].token or not _is_local(context.peer()):
+        elif self._access.needs_token or not _is_local(context.peer()):
             reason = "the shard takes no admin calls from here: start it with --admin-token"
             context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
         try:
@@ -152,10 +148,6 @@ def grpc_server() -> grpc.Server:
     )
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     return server
-
-
-def _same(given: str, secret: str) -> bool:
-    return hmac.compare_digest(given.encode(), secret.encode())
 
 
 def _is_local(peer: str) -> bool:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kvstore.base.limits import MAX_TENANTS, MAX_TOKEN_BYTES
+from kvstore.base.limits import MAX_TENANTS
 from kvstore.base.units import format_size, parse_duration, parse_size
+from kvstore.wire.tokens import check_tokens
 
 _MAX_FILE_BYTES = 1 << 20
 # A name becomes part of paths, Redis keys and metric labels.
@@ -24,7 +25,7 @@ class Quota:
     """
 
     name: str
-    token: str = field(default="", repr=False)
+    tokens: tuple[str, ...] = field(default=(), repr=False)
     memory_bytes: int | None = None
     disk_bytes: int | None = None
     ttl_s: float | None = None
@@ -46,8 +47,9 @@ def read_quotas(path: Path) -> list[Quota]:
             raise ValueError(f"it must have from 1 to {MAX_TENANTS} tenants, not {len(quotas)}")
         name_by_token: dict[str, str] = {}
         for quota in quotas:
-            if (other := name_by_token.setdefault(quota.token, quota.name)) != quota.name:
-                raise ValueError(f"[{other}] and [{quota.name}] have the same token")
+            for token in quota.tokens:
+                if (other := name_by_token.setdefault(token, quota.name)) != quota.name:
+                    raise ValueError(f"[{other}] and [{quota.name}] have the same token")
     except UnicodeDecodeError:
         raise ValueError(f"--tenants {path}: it is not UTF-8 text") from None
     except tomllib.TOMLDecodeError as error:
@@ -94,9 +96,14 @@ def _quota(name: str, table: Any) -> Quota:
         except ValueError as error:
             raise ValueError(f"{setting} of [{name}]: {error}") from None
 
-    token = settings.get("token")
-    if not (isinstance(token, str) and 0 < len(token.strip().encode()) <= MAX_TOKEN_BYTES):
-        raise ValueError(f'[{name}] needs a line token = "…", of up to {MAX_TOKEN_BYTES} bytes')
+    given = settings.get("token")
+    given = given if isinstance(given, list) else [given]
+    if not all(map(_is_text, given)):
+        raise ValueError(f'[{name}] needs a line token = "…", or token = ["…", "…"]')
+    try:
+        tokens = check_tokens(given)
+    except ValueError as error:
+        raise ValueError(f"token of [{name}]: {error}") from None
     regions = settings.get("regions")
     if regions is not None:
         regions = [regions] if isinstance(regions, str) else regions
@@ -105,7 +112,7 @@ def _quota(name: str, table: Any) -> Quota:
         regions = frozenset(region.strip().lower() for region in regions)
     disk_bytes = read("disk", lambda text: 0 if text.strip() == "0" else parse_size(text))
     memory_bytes, ttl_s = read("memory", parse_size), read("ttl", parse_duration)
-    return Quota(name, token.strip(), memory_bytes, disk_bytes, ttl_s, regions)
+    return Quota(name, tokens, memory_bytes, disk_bytes, ttl_s, regions)
 
 
 def _is_text(value: object) -> bool:

@@ -2,7 +2,6 @@
 
 import ipaddress
 import socket
-import ssl
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,11 +9,12 @@ from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
 
-import grpc
 from prometheus_client import start_http_server
 
+from kvstore.base.background import keep_running
 from kvstore.base.labels import Clock, Retention
 from kvstore.base.limits import MAX_CONNECTIONS
+from kvstore.shard.access import Access
 from kvstore.shard.cluster.agent import ClusterAgent, own_registration
 from kvstore.shard.cluster.redis_link import RedisLink
 from kvstore.shard.frame_server import FrameServer
@@ -24,7 +24,6 @@ from kvstore.shard.metadata import ShardMetadata
 from kvstore.shard.metrics import Metrics
 from kvstore.shard.purge_log import PurgeLog
 from kvstore.shard.purger import Purger
-from kvstore.shard.quotas import Quota, read_quotas
 from kvstore.shard.scorer import Scorer
 from kvstore.shard.session import Session
 from kvstore.shard.settings import Settings
@@ -36,7 +35,6 @@ from kvstore.transport.tcp import TcpShardEnd
 from kvstore.transport.ucx.shard_end import UcxAccess
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
-from kvstore.wire.control import Credentials
 from kvstore.wire.shard_pb2_grpc import add_ShardServicer_to_server
 
 Status = TypeVar("Status", pb.PoolStatus, pb.TierStatus)
@@ -57,25 +55,26 @@ class Shard:
         self._started_at = time.monotonic()
         self._version = version("kvstore-tier")
         self._settings = settings
-        self._quotas = _quotas(settings)
+        self._access = access = Access(settings)
+        self._quotas = access.quotas
         check_fits(settings.memory_bytes)
-        tls = _server_context(settings)
         host = self._check_listen_address()
 
         self._open_tenants()
         metrics = Metrics(self.status)
 
         with _listening("--frames-port", frames_at := Address(host, settings.frames_port)):
-            tcp = TcpShardEnd(_listen(frames_at), tls)
+            tcp = TcpShardEnd(_listen(frames_at), access.frames_context)
         shm = ShmShardEnd()
         self.frames_address = Address(host, tcp.listener.getsockname()[1])
         ucx = self._open_ucx(host)
         self._grpc = grpc_server()
         with _listening("--listen", settings.listen):
-            self.address = Address(host, self._bind(str(Address(host, settings.listen.port))))
+            port = access.bind(self._grpc, str(Address(host, settings.listen.port)))
+        self.address = Address(host, port)
 
         # The other shards are told our address, so the agent is made after the port is bound.
-        self._credentials = {q.name: Credentials(q.token, settings.tls) for q in self._quotas}
+        self._credentials = access.credentials()
         self._cluster = self._new_cluster_agent() if settings.redis else None
         self.redis_location = self._cluster.membership.location if self._cluster else None
 
@@ -98,6 +97,7 @@ class Shard:
             with _listening("--metrics", metrics_at):
                 http, _ = start_http_server(metrics_at.port, metrics_at.host, metrics.registry)
             self.metrics_address = Address(metrics_at.host, http.server_port)
+        keep_running("access", access.follow_files)
         self._frames.start()
         self._grpc.start()
         if self._cluster:
@@ -155,7 +155,7 @@ class Shard:
         with _listening("--listen", settings.listen), _listen(settings.listen) as trial:
             # gRPC would not say why a bind failed, and may bind only part of what a name means.
             host: str = trial.getsockname()[0]
-        self.is_open = not (ipaddress.ip_address(host).is_loopback or self._quotas[0].token)
+        self.is_open = not (ipaddress.ip_address(host).is_loopback or self._access.needs_token)
         if self.is_open and not settings.allow_anonymous:
             raise ValueError(
                 f"whoever can reach {settings.listen} could read and store blocks: "
@@ -173,13 +173,13 @@ class Shard:
         self._metadata = ShardMetadata([spec.folder for spec in settings.disks])
         self._purges = PurgeLog(retentions, self._clock, self._metadata.purges, self._metadata.save)
         models = KnownModels(self._metadata, retentions.values())
-        self._tenants = TenantRegistry(settings, self._quotas, retentions, models)
+        self._tenants = TenantRegistry(settings, self._access, retentions, models)
 
     def _open_ucx(self, host: str) -> UcxAccess:
         settings = self._settings
         loopback = ipaddress.ip_address(host).is_loopback
         # UCX bypasses tokens and TLS, so it is on by default only if the shard uses neither.
-        on_by_default = loopback and not (self._quotas[0].token or settings.tls)
+        on_by_default = loopback and not (self._access.needs_token or settings.tls)
         allowed = on_by_default if settings.ucx is None else settings.ucx
         ucx = UcxAccess([tenant.arena for tenant in self._tenants], loopback, allowed)
         if settings.ucx:
@@ -202,33 +202,10 @@ class Shard:
             cluster=self._cluster,
             purger=Purger(names, self._tenants, self._purges, membership),
             scorer=Scorer(self._tenants, self._credentials, cluster_address),
-            quotas=self._quotas,
-            admin_token=self._settings.admin_token,
+            access=self._access,
             ports=ports,
             status=self.status,
         )
-
-    def _bind(self, address: str) -> int:
-        settings = self._settings
-        if not (cert := settings.tls_cert):
-            return self._grpc.add_insecure_port(address)
-        credentials = grpc.ssl_server_credentials(
-            [((settings.tls_key or cert).read_bytes(), cert.read_bytes())],
-            settings.tls_ca.read_bytes() if settings.tls_ca and settings.mutual_tls else None,
-            require_client_auth=settings.mutual_tls,
-        )
-        return self._grpc.add_secure_port(address, credentials)
-
-
-def _quotas(settings: Settings) -> list[Quota]:
-    """Returns the tenants of --tenants, or else one tenant whose name is empty."""
-    if settings.tenants:
-        quotas = read_quotas(settings.tenants)
-    else:
-        quotas = [Quota("", settings.token or "")]
-    if settings.admin_token in [quota.token for quota in quotas if quota.token]:
-        raise ValueError("--admin-token must differ from every tenant's token")
-    return quotas
 
 
 def _total(parts: Sequence[Status]) -> Status:
@@ -241,14 +218,6 @@ def _total(parts: Sequence[Status]) -> Status:
         if isinstance(values[0], int):
             setattr(total, field.name, (all if isinstance(values[0], bool) else sum)(values))
     return total
-
-
-def _server_context(settings: Settings) -> ssl.SSLContext | None:
-    if not (tls := settings.tls):
-        return None
-    context = tls.context(ssl.Purpose.CLIENT_AUTH)
-    context.verify_mode = ssl.CERT_REQUIRED if settings.mutual_tls else ssl.CERT_NONE
-    return context
 
 
 def _advertised(settings: Settings, bound: Address) -> Address:

@@ -67,6 +67,8 @@ class Session:
         while self._channel.has_more():
             started = time.perf_counter()
             request = self._receive()
+            if not self._tenants.by_ticket(self._ticket):
+                raise ProtocolError("the token that this connection signed in with was withdrawn")
             match request.WhichOneof("kind"):
                 case "lookup":
                     operation = self._lookup(request.lookup)
@@ -104,6 +106,7 @@ class Session:
         if not (tenant := self._tenants.by_ticket(request.hello.ticket)):
             raise ProtocolError("the first frame must be a Hello with this shard's ticket: sign in")
         admit(tenant.quota.name)
+        self._ticket = request.hello.ticket
         self._client = request.hello.client or id(self)
         self._tenant, self._store, self._memory = tenant, tenant.store, tenant.store.memory
         if request.hello.ucx:

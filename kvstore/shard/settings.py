@@ -46,6 +46,8 @@ class Settings:
     tenants: Path | None
     token: str | None = field(repr=False)
     admin_token: str | None = field(repr=False)
+    token_file: Path | None = None
+    admin_token_file: Path | None = None
     allow_anonymous: bool
     tls_cert: Path | None
     tls_key: Path | None
@@ -65,9 +67,15 @@ class Settings:
             (self.tls_key or self.tls_ca, self.tls_cert, "--tls-key and --tls-ca need --tls-cert"),
             (self.mutual_tls, self.tls_ca, "--mutual-tls needs --tls-ca"),
             (
-                self.token,
+                self.token or self.token_file,
                 not self.tenants,
                 "with --tenants, tokens go in that file and not --token",
+            ),
+            (self.token, not self.token_file, "give --token or --token-file, and not both"),
+            (
+                self.admin_token,
+                not self.admin_token_file,
+                "give --admin-token or --admin-token-file, and not both",
             ),
         ):
             if given and not needed:

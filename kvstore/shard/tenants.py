@@ -1,11 +1,9 @@
 """Each tenant's own arena, disk folders, backing prefix and policy. Nothing is shared."""
 
-import hmac
 import logging
-import secrets
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from kvstore.base.labels import Retention
 from kvstore.base.limits import MAX_BLOCKS, MIN_DRIVE_BYTES
@@ -13,6 +11,7 @@ from kvstore.base.units import format_size
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
 from kvstore.eviction.reuse_model import ReuseModel
+from kvstore.shard.access import Access
 from kvstore.shard.housekeeping import Housekeeper
 from kvstore.shard.known_models import KnownModels
 from kvstore.shard.quotas import Quota, divide_capacity
@@ -38,7 +37,7 @@ _log = logging.getLogger("kvstore.shard")
 
 @dataclass(frozen=True)
 class Tenant:
-    """One tenant on this shard: its quota, arena and store, and its clients' ticket."""
+    """One tenant on this shard: its quota, arena and store."""
 
     quota: Quota
     mapping: ArenaMapping
@@ -46,7 +45,6 @@ class Tenant:
     store: TieredStore
     inbox: DiskInbox | None
     housekeeper: Housekeeper
-    ticket: bytes = field(default_factory=lambda: secrets.token_bytes(16), repr=False)
 
     @property
     def weight(self) -> int:
@@ -64,15 +62,16 @@ class TenantRegistry:
     def __init__(
         self,
         settings: Settings,
-        quotas: list[Quota],
+        access: Access,
         retentions: dict[str, Retention],
         models: KnownModels,
     ) -> None:
         self.models = models
         self._settings = settings
+        self._access = access
         self._disk_bytes = sum(spec.capacity_bytes for spec in settings.disks)
         self._index_bytes = (memory_limit()[0] - settings.memory_bytes) // _ROOM_PER_INDEX
-        served = [quota for quota in quotas if quota.allows(settings.region or "")]
+        served = [quota for quota in access.quotas if quota.allows(settings.region or "")]
         self._by_name = {
             quota.name: self._open(quota, retentions[quota.name])
             for quota in divide_capacity(served, settings.memory_bytes, self._disk_bytes)
@@ -86,7 +85,8 @@ class TenantRegistry:
         return self._by_name.get(name)
 
     def by_ticket(self, ticket: bytes) -> Tenant | None:
-        return next((each for each in self if hmac.compare_digest(ticket, each.ticket)), None)
+        name = self._access.tenant_of_ticket(ticket)
+        return None if name is None else self.get(name)
 
     def remove_purged(self, names: set[str]) -> None:
         """Starts to remove the purged blocks of these tenants, which are hidden already."""

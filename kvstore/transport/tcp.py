@@ -54,15 +54,15 @@ class TcpShardEnd:
 
     name = "tcp"
 
-    def __init__(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, listener: socket.socket, tls: Callable[[], ssl.SSLContext | None]) -> None:
         _tune(listener)  # accepted connections inherit the options
         self.listener = listener
         self._tls = tls
 
     def secure(self, connection: socket.socket) -> socket.socket:
-        if not self._tls:
+        if not (context := self._tls()):
             return connection
-        return self._tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+        return context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
 
     def greet(self, channel: Channel, arena: Arena) -> None:
         pass

@@ -8,7 +8,6 @@ import random
 import socket
 import struct
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import TypeVar
 from urllib.parse import unquote
 
@@ -24,6 +23,7 @@ from kvstore.wire.address import Address
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import ProtocolError
 from kvstore.wire.tls import Tls
+from kvstore.wire.tokens import TokenSource
 
 M = TypeVar("M", bound=Message)
 
@@ -34,14 +34,26 @@ _REFUSALS = ("7", "9", "16")  # PERMISSION_DENIED, FAILED_PRECONDITION, UNAUTHEN
 _READ_BYTES = 64 << 10
 
 
-@dataclass(frozen=True)
 class Credentials:
-    """What a caller shows a shard: a tenant's or the admin's token, and its TLS settings."""
+    """What a caller shows a shard: a tenant's or the admin's token, and its TLS settings.
 
-    token: str = field(default="", repr=False)
-    tls: Tls | None = None
-    # The admin's token cannot sign in, so a caller that has both gives a tenant's here.
-    tenant_token: str = field(default="", repr=False)
+    The admin's token cannot sign in, so a caller that has both gives `tenant_token` too.
+    """
+
+    def __init__(
+        self, token: TokenSource = "", tls: Tls | None = None, tenant_token: TokenSource = ""
+    ) -> None:
+        self.tls = tls
+        self._token = token
+        self._sign_in_token = tenant_token or token
+
+    @property
+    def token(self) -> str:
+        return self._token() if callable(self._token) else self._token
+
+    @property
+    def sign_in_token(self) -> str:
+        return self._sign_in_token() if callable(self._sign_in_token) else self._sign_in_token
 
 
 class RefusedError(ConnectionError):
@@ -54,7 +66,7 @@ def sign_in(
     """Returns the numeric host that answered, and its reply. Frames must go to that same host."""
     if isinstance(credentials, str):
         credentials = Credentials(credentials)
-    request = pb.SignInRequest(token=credentials.tenant_token or credentials.token)
+    request = pb.SignInRequest(token=credentials.sign_in_token)
     return _call(address, credentials.tls, "SignIn", request, pb.SignInReply, deadline)
 
 
@@ -103,6 +115,8 @@ def _call(
     deadline: Deadline,
 ) -> tuple[str, M]:
     """Fails with `OSError`, as everything else on the network does."""
+    if tls:
+        tls.client_context.refresh()
     http = H2Connection(H2Configuration(header_encoding="latin-1"))
     http.initiate_connection()
     scheme = "https" if tls else "http"

@@ -6,11 +6,12 @@ import ssl
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 from google.protobuf.message import Message
 
+from kvstore.base.watched_files import WatchedFiles
 from kvstore.wire.channel import READ_BYTES, Channel, frame
 from kvstore.wire.deadline import Deadline
 
@@ -38,9 +39,13 @@ class Tls:
         values = [os.environ.get(f"KVSTORE_TLS_{part}") or None for part in parts]
         return cls(*values) if any(values) else None
 
+    @property
+    def paths(self) -> list[str | os.PathLike[str] | None]:
+        return [self.ca, self.cert, self.key]
+
     @cached_property
-    def client_context(self) -> ssl.SSLContext:
-        return self.context(ssl.Purpose.SERVER_AUTH)
+    def client_context(self) -> WatchedFiles[ssl.SSLContext]:
+        return WatchedFiles(self.paths, partial(self.context, ssl.Purpose.SERVER_AUTH))
 
     def context(self, purpose: ssl.Purpose) -> ssl.SSLContext:
         reading = self.ca
@@ -56,7 +61,7 @@ class Tls:
 
     def secure(self, connection: socket.socket, host: str) -> ssl.SSLSocket:
         """The handshake happens with the first bytes, and so within their deadline."""
-        return self.client_context.wrap_socket(
+        return self.client_context.value.wrap_socket(
             connection, server_hostname=self.name or host, do_handshake_on_connect=False
         )
 

@@ -40,7 +40,8 @@ def fuzz_tenants(draw):
             lines.append(f"{setting} = {json.dumps(draw.vary(value))}")
     quotas = read_or_refuse(read_quotas, as_file(draw.mangle("\n".join(lines).encode())))
     for quota in quotas or ():
-        assert quota.token
+        assert quota.tokens
+        assert all(quota.tokens)
         assert "/" not in quota.name
         assert all(each is None or each > 0 for each in (quota.memory_bytes, quota.ttl_s))
     return quotas

@@ -13,6 +13,7 @@ from kvstore.base.key_index import KeyIndex
 from kvstore.base.limits import MAX_BLOCK_BYTES, MAX_PIN_S
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.lru import TailFirstLru
+from kvstore.shard.access import Access
 from kvstore.shard.grpc_service import ShardService
 from kvstore.shard.known_models import KnownModels
 from kvstore.shard.metadata import ShardMetadata
@@ -132,14 +133,14 @@ def fuzz_shard_rpcs(draw):
     profile = draw.vary_message(pb.Profile(name="r", block_tokens=2, parts=["k", "v"]), 8)
     with suppress(ProtocolError):
         store.replicas.apply_report(pb.Report(afresh=True, lasts_ms=60_000, profile=profile))
-    tenants = {"": SimpleNamespace(store=store, ticket=b"ticket")}
+    tenants = {"": SimpleNamespace(store=store)}
+    files = dict.fromkeys(["tenants", "token_file", "admin_token_file", "tls"])
     service = ShardService(
         tenants=tenants,
         cluster=None,
         purger=None,
         scorer=Scorer(tenants, {}, None),
-        quotas=[Quota("", "t")],
-        admin_token="a",
+        access=Access(SimpleNamespace(token="t", admin_token="a", **files)),
         ports=pb.SignInReply(),
         status=lambda _: pb.StatusReply(),
     )

@@ -187,7 +187,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path):
     path = tmp_path / "tenants.toml"
     path.write_text(FILE)
     clean = read_quotas(path)
-    assert clean[0] == Quota("red", "secret-of-red", MIB, 8 * MIB)
+    assert clean[0] == Quota("red", ("secret-of-red",), MIB, 8 * MIB)
     assert (clean[1].regions, clean[2].ttl_s) == ({"eu", "uk"}, 5)
     typed = FILE.replace("[red]", "[Red]").replace("memory", "Memory").replace('"eu"', '" EU"')
     path.write_bytes(b"\xef\xbb\xbf" + typed.replace("\n", "\r\n\r\n").encode())
@@ -202,6 +202,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path):
         ('[a]\ntoken = "secret', "end of document"),
         ("[a]\ntoken = secret\n", "line 2"),
         ("[a]\ntoken = 12345", "needs a line token"),
+        ('[a]\ntoken = ["secret", 5]', "needs a line token"),
+        ("[a]\ntoken = []", "from 1 to 16 tokens"),
+        ('[a]\ntoken = ["x", "secret"]\n[b]\ntoken = "secret"', "same token"),
         ('["../x"]\ntoken = "secret"', "letters, digits"),
         ('[a]\ntoken = "secret"\n[A]\ntoken = "x"', "stands twice"),
         ('[a]\ntoken = "secret"\n[b]\ntoken = "secret"', "same token"),
