@@ -1,12 +1,14 @@
 """What the commands' options have in common."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from kvstore.base.extras import require_extra
 from kvstore.base.units import parse_size
@@ -15,8 +17,21 @@ from kvstore.wire.address import Address
 Command = TypeVar("Command", bound=Callable[..., Any])
 ADDRESS = {"type": Address.parse, "metavar": "HOST:PORT"}
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _unless_in_file(context: click.Context, secret: click.Parameter, value: str | None) -> Any:
+    """A variable gives way to its _FILE twin, so both can be set while 0.1.0 is still in use."""
+    is_variable = context.get_parameter_source(secret.name or "") is ParameterSource.ENVIRONMENT
+    has_twin = f"{secret.name}_file" in [each.name for each in context.command.params]
+    return None if is_variable and has_twin and os.environ.get(f"{secret.envvar}_FILE") else value
+
+
 # A secret that was read from a file often ends in a newline.
-SECRET = {"type": lambda text: text.strip() or None, "metavar": "SECRET"}
+SECRET = {
+    "type": lambda text: text.strip() or None,
+    "metavar": "SECRET",
+    "callback": _unless_in_file,
+}
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:

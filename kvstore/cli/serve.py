@@ -17,7 +17,7 @@ import click
 from kvstore.base.units import format_size, parse_duration, parse_size
 from kvstore.cli.daemon import prepare_to_serve
 from kvstore.cli.options import ADDRESS, FILE, SECRET, option
-from kvstore.shard.statefulset import Pod
+from kvstore.shard.statefulset import Pod, node_topology
 from kvstore.store.disk.spec import DiskSpec
 from kvstore.wire.address import DEFAULT_ADDRESS
 
@@ -138,6 +138,7 @@ _PLACE = {"type": lambda text: _name(text).lower(), "metavar": "NAME"}
 )
 @option("--zone", **_PLACE, help="Copies of a block go to different zones.")
 @option("--region", **_PLACE, help="Where this shard is, for tenants that name regions.")
+@option("--node", metavar="NAME", help="The Kubernetes node whose labels give those two.")
 @option("--copies", type=click.IntRange(1, 4), default=1, help="Shards that keep each block.")
 @option(
     "--spare/--no-spare",
@@ -162,7 +163,7 @@ _PLACE = {"type": lambda text: _name(text).lower(), "metavar": "NAME"}
 @option("--tls-ca", type=FILE, help="The authority of other shards, and of clients.")
 @option("--tls-name", metavar="NAME", help="What shards' certificates are for, if not their hosts.")
 @option("--mutual-tls", is_flag=True, help="Demand a certificate of each client.")
-def serve(log_format: str, **flags: Any) -> None:
+def serve(log_format: str, node: str | None, **flags: Any) -> None:
     """Run one shard until SIGTERM or Ctrl-C."""
     from kvstore.shard.server import Shard
     from kvstore.shard.settings import Settings
@@ -172,6 +173,11 @@ def serve(log_format: str, **flags: Any) -> None:
     # thousands of connections spends the CPU on nothing else.
     sys.setswitchinterval(0.1)
     signalled = _catch_stop_signals()
+    if node and not (flags["zone"] and flags["region"]):
+        try:
+            flags |= {name: flags[name] or value for name, value in node_topology(node).items()}
+        except OSError as error:
+            _log.warning("cannot read the zone and region of the node %r: %s", node, error)
     try:
         shard = Shard(settings := Settings(**flags))
     except (OSError, ValueError) as error:

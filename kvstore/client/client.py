@@ -66,7 +66,8 @@ def connect(
     if not 1 <= len(seeds) <= MAX_SHARDS:
         raise ValueError(f"give from 1 to {MAX_SHARDS} addresses, not {len(seeds)}")
     if token is None and token_file is None:
-        token, token_file = os.environ.get("KVSTORE_TOKEN"), os.environ.get("KVSTORE_TOKEN_FILE")
+        token_file = os.environ.get("KVSTORE_TOKEN_FILE")
+        token = None if token_file else os.environ.get("KVSTORE_TOKEN")
     if tls := tls or Tls.from_variables():
         _ = tls.client_context  # a bad file is the caller's mistake
     addresses = list(dict.fromkeys(map(Address.parse, seeds)))

@@ -1,12 +1,14 @@
 """What a shard does for its supervisor: the JSON log, and `--pod` outside Kubernetes."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 import kvstore
+from kvstore.local import local_shard
 from support import KIB, MIB, chain, checked_get, command, put, refusal, stop
 
 
@@ -46,6 +48,27 @@ thread.join()
 )
 def test_a_bad_pod(pod, cause):
     assert cause in refusal("--pod", pod)
+
+
+def test_a_token_file_wins_over_the_variable_that_the_chart_sets_too(tmp_path, monkeypatch):
+    for name, token in (("KVSTORE_TOKEN", "ours"), ("KVSTORE_ADMIN_TOKEN", "admin")):
+        (tmp_path / name).write_text(token)
+        monkeypatch.setenv(f"{name}_FILE", str(tmp_path / name))
+        monkeypatch.setenv(name, f"stale {token}")
+    files = ("--token-file", tmp_path / "KVSTORE_TOKEN")
+    admin_files = ("--admin-token-file", tmp_path / "KVSTORE_ADMIN_TOKEN")
+    with local_shard(MIB, *files, *admin_files) as shard:
+        with kvstore.connect(shard.address, timeout_s=20) as cache:
+            assert put(cache, chain("file", 1), KIB) == 1
+        given = {name: value for name, value in os.environ.items() if "_TOKEN" in name}
+        assert command("purge", shard.address, "--all", **given).returncode == 0
+        assert "not both" in command("status", shard.address, "--token=other", **given).stderr
+
+
+def test_a_shard_that_cannot_read_its_node_says_so_and_serves(start_cluster, capfd):
+    cluster = start_cluster()
+    cluster.settle(cluster.add(MIB, "--node=a", variables={"KUBERNETES_SERVICE_HOST": ""}))
+    assert "cannot read the zone and region of the node 'a'" in capfd.readouterr().err
 
 
 def test_a_shard_that_cannot_ask_kubernetes_hands_off(start_cluster, tmp_path, capfd):
