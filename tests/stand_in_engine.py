@@ -62,6 +62,7 @@ class Engine(ThreadingHTTPServer):
         ]
         with self.lock:
             counts = dict.fromkeys(names, 0) | self.counts
+        counts[f'cache_config_info{{enable_prefix_caching="{self.own_cache}"}}'] = 1
         return "".join(f"vllm:{name} {count}\n" for name, count in counts.items())
 
 

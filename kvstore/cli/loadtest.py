@@ -1,5 +1,6 @@
 """kvstore loadtest and kvstore loadtest users"""
 
+import math
 import os
 import sys
 from contextlib import ExitStack
@@ -39,6 +40,18 @@ def _levels(text: str) -> list[int]:
     return _steps(_MAX_CONCURRENCY, 1, text)
 
 
+def _share(text: str) -> float:
+    if not 0 <= (share := float(text)) <= 1:
+        raise ValueError(f"{text} is not from 0 to 1")
+    return share
+
+
+def _price(text: str) -> float:
+    if not 0 < (usd := float(text)) < math.inf:
+        raise ValueError(f"{text} is not a price above 0")
+    return usd
+
+
 def _page(text: str) -> Path:
     """Checked before the run, which takes a while."""
     if (page := Path(text)).suffix.lower() != ".html" or page.is_dir():
@@ -75,7 +88,17 @@ def _page(text: str) -> Path:
 @option(
     "--watts", type=click.IntRange(1), help="What a busy server draws beyond idle, to estimate."
 )
-@option("--note", metavar="TEXT", help="For the report: hardware and flags that it cannot see.")
+@option(
+    "--engine-hit-share",
+    type=_share,
+    metavar="SHARE",
+    help="Of the prompts that come back, what vLLM's own cache serves today, from 0 to 1.  "
+    "[default: 1 over the number of servers]",
+)
+@option("--server-usd-per-hour", type=_price, metavar="PRICE", help="What one server costs.")
+@option("--tier-usd-per-hour", type=_price, metavar="PRICE", help="What all shards together cost.")
+@option("--hardware", metavar="TEXT", help="For the conclusion: what the servers run on.")
+@option("--note", metavar="TEXT", help="For the report: flags and whatever else it cannot see.")
 @with_credentials
 def loadtest(
     output: Path,
@@ -86,12 +109,16 @@ def loadtest(
     empty_disk: str | None,
     exporters: tuple[str, ...],
     watts: int | None,
+    engine_hit_share: float | None,
+    server_usd_per_hour: float | None,
+    tier_usd_per_hour: float | None,
+    hardware: str | None,
     note: str | None,
     credentials: Credentials,
     as_json: bool,
     **sweep: Any,
 ) -> None:
-    """Compare recompute with reload from memory, disk and backing store, in an HTML report.
+    """Measure what reload from each tier gains over vLLM alone, in an HTML report.
 
     Without --endpoint it starts two vLLM servers and their shards on this machine.
     """
@@ -102,6 +129,7 @@ def loadtest(
         raise click.UsageError("--tier, --empty-memory and --empty-disk go with --endpoint")
     need("loadtest", "requests", "jinja2", "matplotlib")
     from kvstore.cli.progress import steps
+    from kvstore_loadtest.reload.conclusion import Assumptions
     from kvstore_loadtest.reload.page import print_report, write_report
     from kvstore_loadtest.reload.rig import Rig, Settings, run_command
     from kvstore_loadtest.reload.run import run_loadtest
@@ -128,7 +156,9 @@ def loadtest(
             rig = stack.enter_context(embedded_rig(model, settings, output.parent))
         if note:
             rig = replace(rig, facts={"Note": note} | rig.facts)
-        report = run_loadtest(rig, settings, step, watts, list(exporters))
+        rig = replace(rig, hardware=hardware or rig.hardware)
+        assumed = Assumptions(engine_hit_share, server_usd_per_hour, tier_usd_per_hour)
+        report = run_loadtest(rig, settings, step, watts, list(exporters), assumed)
     write_report(report, output)
     show(report, as_json, print_report)
     click.echo(f"Wrote {output} and {output.with_suffix('.json')}", err=True)

@@ -23,6 +23,7 @@ from kvstore.wire.deadline import Deadline
 from kvstore_loadtest.endpoint import Answer, Endpoint, EndpointError
 from kvstore_loadtest.redis_server import free_address
 from kvstore_loadtest.reload import energy
+from kvstore_loadtest.reload.conclusion import Assumptions, Deployment, conclude
 from kvstore_loadtest.reload.evidence import Evidence
 from kvstore_loadtest.reload.page import write_report
 from kvstore_loadtest.reload.rig import Rig, Settings
@@ -42,7 +43,9 @@ def report(tmp_path_factory):
     with ExitStack() as stack:
         shards = Shards(stack, tmp_path_factory.mktemp("tiers"), MIB)
         tier = shards.running[0].address
-        engines = [stack.enter_context(stand_in_engine(tier, model=HOSTILE)) for _ in "ab"]
+        engines = [
+            stack.enter_context(stand_in_engine(tier, model=HOSTILE, own_cache=True)) for _ in "ab"
+        ]
 
         def restart(wipe_disk=False):
             shards.restart(wipe_disk)
@@ -50,22 +53,24 @@ def report(tmp_path_factory):
                 wait_until(lambda v=view: len(v.live_shards(Deadline.allowing(9)).clients) == 2, 60)
 
         uncover = {"disk": restart, "backing": partial(restart, wipe_disk=True)}
-        rig = Rig([each.url for each in engines], Address.parse(tier), uncover=uncover)
+        rig = Rig(
+            [each.url for each in engines], Address.parse(tier), uncover=uncover, hardware=HOSTILE
+        )
         settings = Settings([128, 512], [1, 2], rounds=1, answer_tokens=3, target_s=600, seed=0)
         return run_loadtest(rig, settings, lambda step: None, watts=300)
 
 
 def test_the_shards_counters_prove_each_tier(report):
     assert report.warnings == []
-    sources = ["recompute", "memory", "disk", "backing"]
+    sources = ["recompute", "engine cache", "memory", "disk", "backing"]
     assert [cell.source for cell in report.cells] == sources * 4
     for cell in report.cells:
-        hit_tokens = cell.requests * cell.document_tokens * (cell.source != "recompute")
+        hit_tokens = cell.requests * cell.document_tokens * (cell.source in sources[2:])
         hit_bytes, seen = hit_tokens // BLOCK_TOKENS * BLOCK_BYTES, cell.evidence
         assert (seen.external_tokens, seen.delivered_bytes) == (hit_tokens, hit_bytes)
         assert seen.disk_bytes == hit_bytes * (cell.source == "disk")
         assert seen.backing_bytes == hit_bytes * (cell.source == "backing")
-    by_role = {(burst.source == "recompute", burst.endpoint) for burst in report.bursts}
+    by_role = {(burst.source in sources[:2], burst.endpoint) for burst in report.bursts}
     assert len(by_role) == len({endpoint for _, endpoint in by_role}) == 2
 
 
@@ -83,7 +88,14 @@ def test_the_page_stands_alone_and_a_hostile_name_stays_text(report, tmp_path):
         assert page.inner_text("#model") == HOSTILE
         assert f"stand-in for {HOSTILE}" in page.inner_text("#facts")
         assert page.locator("script").count() == 0
-        assert page.locator("#headline strong").count() == 3
+        assert page.locator("#headline strong").count() == 5
+        opening, _, rest = page.inner_text("body").partition("Time to the first token")
+        assert report.conclusion.verdict in opening
+        headings = page.locator("#conclusion dt").all_inner_texts()
+        assert headings == ["Gain", "Baseline", "Hardware", "Requests", "Cost"]
+        assert HOSTILE in page.inner_text("#conclusion")
+        assert "--" not in opening
+        assert rest.endswith(report.advice[-1])
         assert "a stated 300 W" in page.inner_text("#energy")
         for table in ("latency", "savings", "evidence"):
             named = page.locator(f"#{table} tbody th").all_inner_texts()
@@ -95,7 +107,7 @@ def test_the_page_stands_alone_and_a_hostile_name_stays_text(report, tmp_path):
     for width, source in images:
         assert width > 0
         texts = set(ElementTree.fromstring(b64decode(source.partition(",")[2])).itertext())
-        assert {HOSTILE[:70], "recompute", "memory", "disk", "backing"} <= texts
+        assert {HOSTILE[:70], "recompute", "engine cache", "memory", "disk", "backing"} <= texts
 
 
 def test_the_command_on_a_users_endpoints_believes_counters_and_not_intentions(shard, tmp_path):
@@ -103,6 +115,7 @@ def test_the_command_on_a_users_endpoints_believes_counters_and_not_intentions(s
     empty_memory = shlex.join([sys.executable, "-c", "print('emptied')"])
     flags = [*SMALL, "--tier", shard.address, "--output", tmp_path / "out.html", "--json"]
     flags += ["--empty-memory", empty_memory, "--note", "<b>two hosts</b>"]
+    flags += ["--hardware", "8 H100", "--engine-hit-share", 0, "--tier-usd-per-hour", 3]
     with ExitStack() as stack:
         for _ in "ab":
             engine = stack.enter_context(stand_in_engine(shard.address, key="hush"))
@@ -119,6 +132,11 @@ def test_the_command_on_a_users_endpoints_believes_counters_and_not_intentions(s
     assert "1 of 1 bursts meant for disk count as memory" in page
     assert "Reload from backing was not tried" in page
     assert "&lt;b&gt;two hosts" in page
+    conclusion = report["conclusion"]
+    assert conclusion["gain"]["today_s"] == report["cells"][0]["first_token_s"]["p50"]
+    assert conclusion["points"]["Hardware"].startswith("8 H100.")
+    assert "at $3.00 an hour" in conclusion["points"]["Cost"]
+    assert "That cache was not measured" in conclusion["points"]["Baseline"]
     assert "hush" not in page + done.stdout
 
 
@@ -136,6 +154,7 @@ def test_hits_in_the_engines_own_cache_are_not_credited_to_the_tier(shard, tmp_p
         said = invoke(*flags, "--tier", shard.address)
         assert "meant for memory count as engine cache" in said
         assert "the counters prove no reload" in said
+        assert "This run shows no gain or loss" in said
         flags += ["--tier", shard.address]
         assert "and not 'other'" in invoke(*flags, "--model", "other")
         assert "takes 4,096 tokens" in invoke(*flags, "--lengths", "4096")
@@ -154,6 +173,8 @@ def test_hits_in_the_engines_own_cache_are_not_credited_to_the_tier(shard, tmp_p
         (["--output", "no/such/report.html"], "no folder"),
         (["--endpoint", "127.0.0.1"], "is not a URL"),
         (["--endpoint", "http://me:secret@127.0.0.1"], "OPENAI_API_KEY"),
+        (["--engine-hit-share", "50"], "not from 0 to 1"),
+        (["--server-usd-per-hour", "nan"], "not a price"),
         (["--empty-disk", "true"], "go with --endpoint"),
     ],
 )
@@ -203,6 +224,32 @@ def test_the_figures():
     assert (disk.prompt_tokens_per_s, disk.answer_tokens_per_s) == (2 * 272 / 4, 2.5)
     assert (disk.hit_rate, disk.inter_token_s.p50) == (256 / 272, 0.25)
     assert mixed.speedup is mixed.joules_saved is None
+
+
+DEPLOYMENT = Deployment(servers=4, shards=2, memory_bytes=64 * MIB, disk_bytes=0, hardware="H100")
+
+
+def test_the_gain_is_over_an_engine_with_its_own_cache():
+    seconds = {"recompute": 9, "engine cache": 1, "memory": 2, "disk": 3, "unproven": 0.1}
+    bursts = [burst(source, 256, each) for source, each in seconds.items()]
+    cells = cells_of([*bursts, burst("recompute", 128, 2), burst("memory", 128, 1)], 1)
+    conclusion = conclude(cells, DEPLOYMENT, Assumptions(None, 3.6, 10.5))
+    assert conclusion.verdict.endswith("4.00 times as fast as today: in 1.75 s instead of 7.00 s.")
+    said = " ".join(conclusion.points.values())
+    assert "least gain over today was 1.75x, for 128 tokens" in said
+    assert "serve 25% of the prompts that come back, as it would on 4 servers" in said
+    assert "rests on 3 requests, of 7 that were measured. That is few" in said
+    assert "For 1 the source is not proven" in said
+    assert "save 87.5 minutes of server time, or $5.25 at $3.60 an hour" in said
+    assert "pays for itself from 2,000 of them an hour" in said
+
+
+@pytest.mark.parametrize(("reload_s", "engine_hit_share"), [(12, 0.5), (2, 1)])
+def test_a_slow_tier_or_an_engine_that_always_hits_would_not_pay(reload_s, engine_hit_share):
+    cells = cells_of([burst("recompute", 256, 9), burst("memory", 256, reload_s)], 1)
+    conclusion = conclude(cells, DEPLOYMENT, Assumptions(engine_hit_share, 3.6, 10.5))
+    assert conclusion.verdict.startswith("kvstore would not pay here")
+    assert "pays for itself" not in conclusion.points["Cost"]
 
 
 def test_the_break_even_length():

@@ -13,6 +13,7 @@ from kvstore_loadtest.reload.summary import Cell, Report
 # Told apart by colour-blind eyes too.
 _STYLES = {
     "recompute": ("#d55e00", "s"),
+    "engine cache": ("#555555", "x"),
     "memory": ("#0072b2", "o"),
     "disk": ("#009e73", "^"),
     "backing": ("#cc79a7", "D"),
@@ -91,7 +92,7 @@ def _chart(
     # XML has no way to write most of what cannot be printed.
     title = "".join(filter(str.isprintable, report.model))[:_TITLE_CHARACTERS]
     figure.suptitle(title, fontsize="medium")
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=5, frameon=False)
     with io.StringIO() as svg, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser has its own fonts
         figure.savefig(svg, format="svg", metadata={"Date": None})

@@ -15,6 +15,8 @@ _IDLE_S = 2.0
 class Meter(Protocol):
     measured: bool
     method: str
+    # The GPUs that it measures, if it knows them.
+    hardware: str | None
 
     def start(self) -> None: ...
 
@@ -23,6 +25,7 @@ class Meter(Protocol):
 
 class Estimate:
     measured = False
+    hardware: str | None = None
 
     def __init__(self, watts: float | None, stated: bool) -> None:
         self._watts = watts
@@ -50,10 +53,10 @@ class Dcgm:
         self.start()
         time.sleep(_IDLE_S)
         self._idle_watts = [joules / seconds for joules, seconds in self._since_start()]
+        models = ", ".join(sorted(set(self._gpus.values())))
+        self.hardware: str | None = f"{len(self._gpus)} GPU(s) ({models})"
         self.method = (
-            f"Measured by DCGM on {len(self._gpus)} GPU(s) "
-            f"({', '.join(sorted(set(self._gpus.values())))}), "
-            f"less their idle {sum(self._idle_watts):.0f} W."
+            f"Measured by DCGM on {self.hardware}, less their idle {sum(self._idle_watts):.0f} W."
         )
 
     def start(self) -> None:

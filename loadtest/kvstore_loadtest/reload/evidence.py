@@ -8,11 +8,11 @@ from prometheus_client.samples import Sample
 
 from kvstore.wire import shard_pb2 as pb
 
-RECOMPUTE = "recompute"
+RECOMPUTE, ENGINE_CACHE = "recompute", "engine cache"
 TIERS = ("memory", "disk", "backing")
 # No comparison rests on these.
-ENGINE_CACHE, MIXED, UNPROVEN = "engine cache", "mixed", "unproven"
-SOURCES = (RECOMPUTE, *TIERS, ENGINE_CACHE, MIXED, UNPROVEN)
+MIXED, UNPROVEN = "mixed", "unproven"
+SOURCES = (RECOMPUTE, ENGINE_CACHE, *TIERS, MIXED, UNPROVEN)
 
 BY_SOURCE = "vllm:prompt_tokens_by_source_total"
 HIT_TOKENS = "vllm:kvstore_hit_tokens_total"

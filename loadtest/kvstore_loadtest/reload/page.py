@@ -10,9 +10,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from kvstore.base.printable import printable
 from kvstore.base.units import format_size
 from kvstore_loadtest.reload.charts import charts
-from kvstore_loadtest.reload.evidence import RECOMPUTE, TIERS
+from kvstore_loadtest.reload.conclusion import figure
+from kvstore_loadtest.reload.evidence import ENGINE_CACHE, RECOMPUTE, TIERS
 from kvstore_loadtest.reload.rig import QUESTION_TOKENS
 from kvstore_loadtest.reload.summary import BreakEven, Report
 
@@ -27,12 +29,12 @@ def write_report(report: Report, page: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"figure": _figure, "size": format_size, "verdict": _verdict}
+    templates.filters |= {"figure": figure, "size": format_size, "verdict": _verdict}
     html = templates.get_template("page.html").render(
         report=report,
         settings=report.settings,
         question_tokens=QUESTION_TOKENS,
-        proven=(RECOMPUTE, *TIERS),
+        proven=(RECOMPUTE, ENGINE_CACHE, *TIERS),
         charts={text: b64encode(svg.encode()).decode() for text, svg in charts(report).items()},
     )
     page.write_text(html, "utf-8", "replace")
@@ -45,21 +47,19 @@ def print_report(report: Report) -> None:
     for cell in report.cells:
         table.add_row(
             *(f"{cell.document_tokens:,}", str(cell.concurrency), cell.source),
-            *(_figure(cell.first_token_s.p50, " s"), _figure(cell.first_token_s.p99, " s")),
-            *(_figure(cell.speedup, "x"), f"{cell.hit_rate:.0%}", _figure(cell.goodput_per_s)),
+            *(figure(cell.first_token_s.p50, " s"), figure(cell.first_token_s.p99, " s")),
+            *(figure(cell.speedup, "x"), f"{cell.hit_rate:.0%}", figure(cell.goodput_per_s)),
         )
     console = Console(markup=False, emoji=False, highlight=False)
+    console.print(report.conclusion.verdict, style="bold", end="\n\n")
+    for heading, text in report.conclusion.points.items():
+        console.print(printable(f"{heading}: {text}"))
+    console.print()
     console.print(table)
     for each in report.break_even:
         console.print(f"Break-even, {each.source}, {each.concurrency} at once: {_verdict(each)}")
-    for warning in report.warnings:
-        console.print(warning)
-
-
-def _figure(value: float | None, unit: str = "") -> str:
-    if value is None:
-        return ""
-    return (f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}" if value else "0") + unit
+    for sentence in (*report.warnings, *report.advice):
+        console.print(sentence)
 
 
 def _verdict(even: BreakEven) -> str:

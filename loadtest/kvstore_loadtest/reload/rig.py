@@ -42,6 +42,9 @@ class Rig:
     # For servers on the same cores to wait between turns.
     settle: Callable[[], None] = lambda: None
     assumed_watts: float | None = None
+    hardware: str | None = None
+    # Empties the own prefix cache of the server at a URL. Without it, each tier gets new documents.
+    reset_own_cache: Callable[[str], None] | None = None
 
 
 def run_command(command: str) -> None:

@@ -20,7 +20,7 @@ from kvstore_loadtest.reload.sweep import Burst
 
 _REMEDIES = {
     RECOMPUTE: " Unless always_load is set, the connector recomputes where that is faster.",
-    ENGINE_CACHE: " Start vLLM with --no-enable-prefix-caching.",
+    ENGINE_CACHE: " Name a second server, whose own cache has not seen the documents.",
     UNPROVEN: " The servers must have no other traffic, and use the shards that --tier leads to.",
 }
 
@@ -51,7 +51,7 @@ class Cell:
     goodput_per_s: float
     hit_rate: float
     evidence: Evidence
-    # The rest are for one request. Only a tier beside a recompute has the last three.
+    # The rest are for one request. Only a hit beside a recompute has the last three.
     busy_s: float
     joules: float | None
     speedup: float | None = None
@@ -72,13 +72,50 @@ class BreakEven:
 
 
 @dataclass(frozen=True)
+class Gain:
+    """What kvstore changes for a prompt that comes back, at one length and concurrency."""
+
+    document_tokens: int
+    concurrency: int
+    source: str
+    # The share of such prompts that the engine's own cache is assumed to serve either way.
+    engine_hit_share: float
+    # These three are median times to the first token. The next two weight them by that share.
+    engine_cache_s: float | None
+    recompute_s: float
+    reload_s: float
+    today_s: float
+    with_tier_s: float
+    busy_saved_s: float
+    document_bytes: int
+    requests: int
+
+    @property
+    def speedup(self) -> float:
+        return self.today_s / self.with_tier_s
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """The report's opening, in sentences that need no knowledge of flags."""
+
+    verdict: str
+    # By heading.
+    points: dict[str, str]
+    gain: Gain | None
+
+
+@dataclass(frozen=True)
 class Report:
+    conclusion: Conclusion
     model: str
     settings: Settings
     facts: dict[str, str]
     energy_measured: bool
     energy_method: str
+    # What the run failed to measure, and which flags would make its conclusion fuller.
     warnings: list[str]
+    advice: list[str]
     break_even: list[BreakEven]
     cells: list[Cell]
     bursts: list[Burst]
@@ -91,7 +128,7 @@ def cells_of(bursts: list[Burst], target_s: float) -> list[Cell]:
     cells = {key: _cell(groups[key], target_s) for key in sorted(groups)}
     for (concurrency, length, _), cell in cells.items():
         base = cells.get((concurrency, length, SOURCES.index(RECOMPUTE)))
-        if base and cell.source in TIERS:
+        if base and cell.source in (ENGINE_CACHE, *TIERS):
             cell.speedup = base.first_token_s.p50 / cell.first_token_s.p50
             cell.busy_saved_s = base.busy_s - cell.busy_s
             if base.joules is not None and cell.joules is not None:
@@ -102,7 +139,7 @@ def cells_of(bursts: list[Burst], target_s: float) -> list[Cell]:
 def break_even_of(cells: list[Cell]) -> list[BreakEven]:
     curves: dict[tuple[int, int], dict[int, float]] = defaultdict(dict)
     for cell in cells:
-        if cell.speedup:
+        if cell.speedup and cell.source in TIERS:
             curves[cell.concurrency, TIERS.index(cell.source)][cell.document_tokens] = cell.speedup
     return [
         BreakEven(TIERS[tier], concurrency, *_crossing(speedups))

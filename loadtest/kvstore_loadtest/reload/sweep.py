@@ -3,11 +3,12 @@
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 from kvstore.base.units import format_size
 from kvstore.client.inspection import ask_peers
@@ -16,7 +17,14 @@ from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.control import read_status
 from kvstore_loadtest.endpoint import Answer, Endpoint, token_ids
 from kvstore_loadtest.reload.energy import Meter
-from kvstore_loadtest.reload.evidence import BY_SOURCE, HIT_TOKENS, RECOMPUTE, Evidence, count
+from kvstore_loadtest.reload.evidence import (
+    BY_SOURCE,
+    ENGINE_CACHE,
+    HIT_TOKENS,
+    RECOMPUTE,
+    Evidence,
+    count,
+)
 from kvstore_loadtest.reload.rig import QUESTION_TOKENS, Rig, Settings
 
 _POLL_S = 0.1
@@ -25,6 +33,15 @@ _TIER_S = 300.0
 _WARM_UP_TRIES = 8
 # Until a server has found every shard again, others answer for those from the backing store.
 _FOLLOW_S = 2.0
+# A pin this short makes a server save now what it might otherwise save only on evicting it.
+_SAVE_NOW = {"kvstore_retain_s": 1.0}
+
+
+class _Documents(NamedTuple):
+    """Names a set of documents, with the run's seed and a burst's length and concurrency."""
+
+    turn: int
+    number: int
 
 
 @dataclass(frozen=True)
@@ -53,33 +70,58 @@ class Sweep:
         self._salt = secrets.token_hex(8)
         self._model = rig.model or str(self._servers[0].models()[0]["id"])
         self.facts: dict[str, str] = {}
+        self._with_own_cache: set[str] = set()
         for number, server in enumerate(self._servers, 1):
             self._inspect(f"Server {number}", server)
         try:
             shards = self._shards()
         except OSError as error:
             raise LocalError(f"cannot read the shards at {rig.tier}: {error}") from None
-        self._shard_count = len(shards)
+        self.shard_count = len(shards)
+        self.memory_bytes = sum(shard.pool.capacity_bytes for shard in shards)
+        disks = [tier for shard in shards for tier in shard.tiers if tier.name == "disk"]
+        self.disk_bytes = sum(disk.capacity_bytes for disk in disks)
         self.facts |= {f"Shard {n}": _describe(shard) for n, shard in enumerate(shards, 1)}
         self.facts["Cache salt"] = self._salt
 
     def run(self, meter: Meter, step: Callable[[str], None]) -> list[Burst]:
         settings, bursts = self._settings, []
-        shapes = list(product(settings.lengths, settings.concurrency))
         for turn in range(settings.rounds):
             writer, reader = (self._servers[(turn + i) % len(self._servers)] for i in (0, 1))
+            # What a reader has loaded once, its own cache would serve the next time.
+            remembers = reader.url in self._with_own_cache and not self._rig.reset_own_cache
             # Memory comes last, when the reads from below have brought everything back to it.
-            for intent in (RECOMPUTE, *self._rig.uncover, "memory"):
-                step(f"Round {turn + 1} of {settings.rounds}: {intent}")
-                server = writer if intent == RECOMPUTE else reader
-                if uncover := self._rig.uncover.get(intent):
-                    uncover()
-                self._await_tier()
-                time.sleep(_FOLLOW_S if uncover else 0)
-                self._rig.settle()
-                self._warm_up(server)
-                bursts += [self._burst(server, turn, *shape, intent, meter) for shape in shapes]
+            for number, tier in enumerate((*self._rig.uncover, "memory")):
+                documents = _Documents(turn, number if remembers else 0)
+                if remembers or not number:
+                    step(f"Round {turn + 1} of {settings.rounds}: {RECOMPUTE}")
+                    bursts += self._compute(writer, reader, documents, meter)
+                step(f"Round {turn + 1} of {settings.rounds}: {tier}")
+                bursts += self._reload(reader, writer, documents, tier, meter)
         return bursts
+
+    def _compute(
+        self, server: Endpoint, other: Endpoint, documents: _Documents, meter: Meter
+    ) -> Iterator[Burst]:
+        """A server with a cache of its own is asked twice, before it can evict anything."""
+        self._warm_up(server, other)
+        for shape in product(self._settings.lengths, self._settings.concurrency):
+            yield self._burst(server, documents, *shape, RECOMPUTE, meter)
+            if server.url in self._with_own_cache:
+                yield self._burst(server, documents, *shape, ENGINE_CACHE, meter)
+
+    def _reload(
+        self, server: Endpoint, other: Endpoint, documents: _Documents, tier: str, meter: Meter
+    ) -> Iterator[Burst]:
+        if uncover := self._rig.uncover.get(tier):
+            uncover()
+            self._await_tier()
+            time.sleep(_FOLLOW_S)
+        if self._rig.reset_own_cache:
+            self._rig.reset_own_cache(server.url)
+        self._warm_up(server, other)
+        for shape in product(self._settings.lengths, self._settings.concurrency):
+            yield self._burst(server, documents, *shape, tier, meter)
 
     def _inspect(self, name: str, server: Endpoint) -> None:
         models = {each["id"]: each for each in server.models()}
@@ -101,38 +143,59 @@ class Sweep:
         if cache := samples.get("vllm:cache_config_info"):
             pairs = (f"{key}={value}" for key, value in cache.labels.items() if value != "None")
             self.facts[f"{name} cache"] = ", ".join(pairs)
+            if cache.labels.get("enable_prefix_caching") == "True":
+                self._with_own_cache.add(server.url)
 
     def _burst(
-        self, server: Endpoint, turn: int, length: int, concurrency: int, intent: str, meter: Meter
+        self,
+        server: Endpoint,
+        documents: _Documents,
+        length: int,
+        concurrency: int,
+        intent: str,
+        meter: Meter,
     ) -> Burst:
-        seed = self._settings.seed, turn, length, concurrency
+        seed = self._settings.seed, *documents, length, concurrency
         prompts = [token_ids(length + QUESTION_TOKENS, *seed, i) for i in range(concurrency)]
         before = self._count(server)
         meter.start()
         started = time.perf_counter()
-        answers = self._ask(server, prompts, self._settings.answer_tokens)
+        answers = self._ask(server, prompts, self._settings.answer_tokens, intent == RECOMPUTE)
         busy_s = time.perf_counter() - started
         joules = meter.joules(busy_s)
         evidence = self._await_counters(server, before, prompts)
         source = evidence.source(sum(map(len, prompts)), length * concurrency)
         self._await_tier()
-        what = turn + 1, server.url, length, concurrency
+        what = documents.turn + 1, server.url, length, concurrency
         return Burst(*what, intent, source, evidence, busy_s, joules, answers)
 
-    def _warm_up(self, server: Endpoint) -> None:
-        """Until a load shows that the server has found the tier again. If none does, so be it."""
-        prompts = [token_ids(min(self._settings.lengths) + QUESTION_TOKENS, self._settings.seed)]
+    def _warm_up(self, server: Endpoint, other: Endpoint) -> None:
+        """Until the server loads what the other saved, which shows that both have found the tier.
+
+        If that never happens, the bursts' counters will tell.
+        """
+        self._await_tier()
         for _ in range(_WARM_UP_TRIES):
-            before = self._count(server)
-            self._ask(server, prompts, 2)
-            evidence = self._await_counters(server, before, prompts)
+            # It is new each time, or a server's own cache would answer.
+            prompts = [
+                token_ids(min(self._settings.lengths) + QUESTION_TOKENS, secrets.randbits(64))
+            ]
+            for each in (other, server):
+                self._rig.settle()
+                before = self._count(each)
+                self._ask(each, prompts, 2, saves=True)
+                evidence = self._await_counters(each, before, prompts)
             if evidence.computed_tokens < len(prompts[0]):
                 break
             time.sleep(_POLL_S)
         self._await_tier()
 
-    def _ask(self, server: Endpoint, prompts: list[list[int]], tokens: int) -> list[Answer]:
+    def _ask(
+        self, server: Endpoint, prompts: list[list[int]], tokens: int, saves: bool
+    ) -> list[Answer]:
         body = {"model": self._model, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        if saves and server.url in self._with_own_cache:
+            body["kv_transfer_params"] = _SAVE_NOW
 
         def ask(prompt: list[int]) -> Answer:
             with closing(Endpoint(server.url)) as own:
@@ -166,11 +229,11 @@ class Sweep:
         while time.monotonic() < give_up_at:
             with suppress(OSError):
                 shards = self._shards()
-                if len(shards) >= self._shard_count and all(map(_at_rest, shards)):
+                if len(shards) >= self.shard_count and all(map(_at_rest, shards)):
                     return
             time.sleep(_POLL_S)
         raise LocalError(
-            f"the {self._shard_count} shard(s) were not all up and at rest after {_TIER_S:g} s: "
+            f"the {self.shard_count} shard(s) were not all up and at rest after {_TIER_S:g} s: "
             f"see `kvstore status {self._rig.tier}`"
         )
 

@@ -52,7 +52,11 @@ class Launcher:
 
     @contextmanager
     def servers(
-        self, *flags_of_each: Sequence[str], own_cores: bool = False, cache_tokens: int = 0
+        self,
+        *flags_of_each: Sequence[str],
+        own_cores: bool = False,
+        cache_tokens: int = 0,
+        dev_mode: bool = False,
     ) -> Iterator[list[Server]]:
         """`own_cores` is for servers that work at the same time. By default they take turns."""
         common = ["--max-model-len", str(self.context_tokens)]
@@ -67,7 +71,8 @@ class Launcher:
             servers = []
             for index, flags in enumerate(flags_of_each):
                 binding = _binding(index, len(flags_of_each)) if on_cpu and own_cores else {}
-                starting = vllm_server(self._model, [*common, *flags], **binding)
+                mode = {"VLLM_SERVER_DEV_MODE": "1"} if dev_mode else {}
+                starting = vllm_server(self._model, [*common, *flags], **binding, **mode)
                 servers.append(stack.enter_context(starting))
                 if not on_cpu:  # each sizes its cache by the memory that it finds free
                     servers[-1].wait_until_ready()
