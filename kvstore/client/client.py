@@ -260,12 +260,16 @@ class Client:
         salt: str | None = None,
         adapter: str | None = None,
         deadline_s: float | None = None,
+        every_part: bool = True,
     ) -> list[Score]:
-        """How soon each of the named replicas, or of all, would answer this prompt."""
+        """How soon each of the named replicas, or of all, would answer this prompt.
+
+        Without `every_part`, a block that is stored in several parts is judged by one of them.
+        """
         locate = partial(self._scatter_gather.locate, deadline=self._deadline(deadline_s))
         if replicas is not None and not replicas:
             return []
-        return score(locate, Prompt(token_ids, salt, adapter), replicas or ())
+        return score(locate, Prompt(token_ids, salt, adapter), replicas or (), every_part)
 
     def _deadline(self, deadline_s: float | None, buffers: Buffers | None = None) -> Deadline:
         timeout_s = self._view.timeout_s

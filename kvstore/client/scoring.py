@@ -67,7 +67,9 @@ def describe(name: str, space: Namespace | None, parts: Sequence[str]) -> pb.Pro
     return profile
 
 
-def score(locate: Locator, prompt: Prompt, names: Sequence[str]) -> list[Score]:
+def score(
+    locate: Locator, prompt: Prompt, names: Sequence[str], every_part: bool = True
+) -> list[Score]:
     """Returns a score for each named replica, or for every live one if `names` is empty."""
     _check_names(names)
     tokens = len(prompt.token_ids)
@@ -81,9 +83,10 @@ def score(locate: Locator, prompt: Prompt, names: Sequence[str]) -> list[Score]:
         if not space:
             continue
         keys = space.keys(prompt.token_ids, prompt.salt, prompt.adapter)
-        parts_per_block = len(parts) or 1
+        parts_per_block = len(parts) if parts and every_part else 1
         keys = keys[: MAX_KEYS_PER_CALL // parts_per_block]
-        located = locate(part_keys(keys, parts), group)
+        pieces = part_keys(keys, parts) if every_part else _one_part_each(keys, parts)
+        located = locate(pieces, group)
         for message, held in zip(located.profiles, located.held, strict=False):
             local = held // parts_per_block
             stored = (located.present + b"\0").find(0, local * parts_per_block) // parts_per_block
@@ -91,6 +94,14 @@ def score(locate: Locator, prompt: Prompt, names: Sequence[str]) -> list[Score]:
                 message, tokens, local * space.block_tokens, max(stored, local) * space.block_tokens
             )
     return [scores[name] for name in names or sorted(scores)]
+
+
+def _one_part_each(keys: Sequence[bytes], parts: Sequence[str]) -> list[bytes]:
+    """The parts take turns, so a rank that saves nothing is still noticed within a few blocks."""
+    pieces = list(keys)
+    for turn, part in enumerate(parts):
+        pieces[turn :: len(parts)] = part_keys(keys[turn :: len(parts)], [part])
+    return pieces
 
 
 def _estimate(message: pb.Profile, tokens: int, local_end: int, stored_end: int) -> Score:

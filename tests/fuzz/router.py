@@ -44,7 +44,7 @@ def fuzz_request_body(draw):
         json.loads(request["data"])
         return nullcontext(SimpleNamespace(read=read, status=200, raise_for_status=lambda: None))
 
-    def score(token_ids, names, salt, deadline_s):
+    def score(token_ids, names, salt, **_):
         SPACE.keys(token_ids, salt)
         return [kvstore.Score("w", True, 0, 0, len(token_ids), 0)]
 

@@ -1,11 +1,16 @@
 """`kvstore route` on each of vLLM's APIs, and what it adds to their answers."""
 
 import json
+from contextlib import closing
+from functools import partial
 
 import pytest
 
+import kvstore
+from kvstore.keys import part_keys
 from kvstore_router.proxy.prompt import Prompt
 from routing import SYSTEM
+from support import KIB, command, put
 
 pytestmark = pytest.mark.usefixtures("patient")
 SAID = [{"role": "user", "content": SYSTEM}]
@@ -128,3 +133,24 @@ def test_other_paths_are_passed_on_as_they_came_but_not_those_that_administer_a_
     ):
         assert proxy.call("POST", path).status == 403, path
     assert vllm.passed_on == calls
+
+
+def test_a_block_is_scored_by_one_of_its_parts_and_a_part_that_nobody_saves_is_noticed(site):
+    space, parts = kvstore.Namespace("in parts", "r", "l", 16), ["head 0", "head 1", "head 2"]
+    whole, lacking = list(range(160)), list(range(1, 161))
+    with closing(site.cache.replica("in parts", space, parts)) as reports:
+        reports.use(space.keys(whole)[:4])
+        reports.flush()
+        assert put(site.cache, part_keys(space.keys(whole)[:8], parts), KIB)
+        assert put(site.cache, part_keys(space.keys(lacking), parts[:2]), KIB)
+        score = partial(site.cache.score, replicas=["in parts"])
+        assert score(whole, every_part=False)[0][2:5] == score(whole)[0][2:5] == (64, 64, 32)
+        assert score(lacking, every_part=False)[0].tier_tokens == 32
+        assert score(lacking)[0].tier_tokens == 0
+
+
+def test_the_benchmark_of_the_proxy_scores_its_prompts_and_relays_every_token():
+    done = command("bench", "proxy", "--requests=9", "--streams=5", "--seconds=1", "--json")
+    report = json.loads(done.stdout)
+    assert [row["request"] for row in report["first_tokens"]] == ["Chat", "Messages", "Token ids"]
+    assert report["streams"]["tokens_per_s"] > 0

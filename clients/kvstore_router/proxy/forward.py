@@ -145,7 +145,10 @@ class Forward:
     ) -> AsyncIterator[ClientResponse]:
         """Leaving it early closes the connection, at which vLLM aborts the request."""
         outcome = "failed"
-        replica.memory.note(self._scored.pieces)
+        # While the tier scores, memory is only a reserve, and must not delay a first token.
+        is_guessed = replica not in self._scored.by_tier
+        if self._prompt and is_guessed:
+            replica.memory.note(self._prompt.pieces)
         # The path goes as it came. Decoded twice, it could become one that we would have refused.
         url = URL(f"{URL(replica.url)}{self._request.rel_url.raw_path_qs}", encoded=True)
         try:
@@ -171,6 +174,8 @@ class Forward:
             raise
         finally:
             self._metrics.attempts.labels(replica.url, outcome).inc()
+            if self._prompt and not is_guessed:
+                replica.memory.note(self._prompt.pieces)
 
 
 def _loading(fit: Fit, block_tokens: int) -> Fit:

@@ -11,12 +11,12 @@ EMBEDDINGS = "/v1/embeddings"
 SCORED = (COMPLETIONS, CHAT, MESSAGES, RESPONSES, EMBEDDINGS)
 MODELS = "/v1/models"
 
-# These change or describe one server, and vLLM's --api-key guards only the first two. Whoever can
+# These change or describe one server, and vLLM's --api-key guards few of them. Whoever can
 # reach the proxy must not get them, and a replica chosen by load would be the wrong one anyway.
 _ADMINISTRATIVE = (
     *("v1/load_lora_adapter", "v1/unload_lora_adapter", "adapters"),
     *("sleep", "wake_up", "is_sleeping", "release_kv_cache_memory"),
-    *("pause", "resume", "is_paused", "abort_requests"),
+    *("pause", "resume", "is_paused", "abort_requests", "inference/v1/abort_requests"),
     *("collective_rpc", "server_info", "kv_event_sources", "load", "metrics", "get_world_size"),
     *("fault_tolerance", "scale_elastic_ep", "is_scaling_elastic_ep"),
     *(r"reset_\w+", r"\w+_profile", r"\w*weight\w*"),

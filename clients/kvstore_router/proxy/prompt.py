@@ -11,6 +11,7 @@ from xxhash import xxh3_128_hexdigest
 
 from kvstore_router.nesting import MAX_NESTING, check_nesting
 from kvstore_router.proxy.cache_hints import CacheHints, read_hints
+from kvstore_router.proxy.memory import pieces_of
 from kvstore_router.proxy.paths import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
 
 TOKENIZE = "/tokenize"
@@ -54,8 +55,9 @@ class Prompt:
         try:
             if not isinstance(body := _decode(raw), dict):
                 raise ValueError(f"it is of type {type(body).__name__}")
-            # Counting brackets is far quicker than visiting every token id.
-            if raw.count(b"[") + raw.count(b"{") > MAX_NESTING:
+            # Counting brackets is far quicker than visiting every token id, but not every message.
+            is_flat = path in (COMPLETIONS, EMBEDDINGS)
+            if not is_flat or raw.count(b"[") + raw.count(b"{") > MAX_NESTING:
                 check_nesting(body)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the body must be a JSON object: {error}") from None
@@ -104,6 +106,10 @@ class Prompt:
         """A stand-in for the tokens: prompts that begin alike do so here too."""
         content = self._conversation.content if self._is_conversation else self._plain_prompt
         return _encode([self.model, self.salt, content], sort_keys=True)
+
+    @cached_property
+    def pieces(self) -> list[int]:
+        return pieces_of(self.text)
 
     @cached_property
     def hints(self) -> CacheHints:

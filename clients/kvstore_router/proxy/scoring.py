@@ -27,7 +27,6 @@ class Scored:
     fits: dict[Replica, Fit] = field(default_factory=dict)
     # The fits of the other replicas are guesses from memory.
     by_tier: Collection[Replica] = ()
-    pieces: Sequence[int] = ()
     # The tier's block, or None if a hand-over through the tier would not work now.
     block_tokens: int | None = None
 
@@ -72,12 +71,14 @@ class Scoring:
         except _UnscoredError as error:
             self._metrics.unscored.labels(*error.args).inc()
         tokens = len(token_ids) if token_ids else memory.guess_tokens(prompt.text)
-        pieces, fits = memory.pieces_of(prompt.text), dict(by_tier)
+        fits = dict(by_tier)
         for replica in replicas:
             if replica not in fits:
-                local_tokens = tokens * replica.memory.known_bytes(pieces) // len(prompt.text)
+                local_tokens = (
+                    tokens * replica.memory.known_bytes(prompt.pieces) // len(prompt.text)
+                )
                 fits[replica] = Fit(max(tokens - local_tokens, 1))
-        return Scored(tokens, fits, by_tier.keys(), pieces, block_tokens)
+        return Scored(tokens, fits, by_tier.keys(), block_tokens)
 
     async def _ask(
         self, token_ids: list[int], salt: str | None, replicas: Sequence[Replica]
@@ -100,7 +101,10 @@ class Scoring:
     def _call(
         self, token_ids: list[int], salt: str | None, names: dict[Replica, str]
     ) -> tuple[dict[Replica, Fit], int]:
-        scores = self._cache.score(token_ids, list(names.values()), salt=salt, deadline_s=SCORE_S)
+        # With eight KV heads, the keys of every part would take longer than all else in routing.
+        scores = self._cache.score(
+            token_ids, list(names.values()), salt=salt, deadline_s=SCORE_S, every_part=False
+        )
         if not any(score.known for score in scores):
             return {}, 0
         profiles = {profile.name: profile for profile in self._cache.replicas(deadline_s=SCORE_S)}

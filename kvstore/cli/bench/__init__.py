@@ -9,7 +9,7 @@ from kvstore.cli.bench.eviction import bench_eviction
 from kvstore.cli.bench.gpu import bench_gpu
 from kvstore.cli.bench.hf import bench_hf
 from kvstore.cli.bench.load import bench_load
-from kvstore.cli.bench.route import bench_route
+from kvstore.cli.bench.route import bench_proxy, bench_route
 from kvstore.cli.bench.sessions import bench_sessions
 from kvstore.cli.bench.shard import bench_shard
 from kvstore.cli.bench.ucx import bench_ucx
@@ -34,6 +34,7 @@ class _Benchmarks(click.Group):
         bench_gpu,
         bench_hf,
         bench_load,
+        bench_proxy,
         bench_route,
         bench_sessions,
         bench_ucx,

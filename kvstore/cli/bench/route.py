@@ -1,8 +1,8 @@
-"""kvstore bench route"""
+"""kvstore bench route and kvstore bench proxy"""
 
 import click
 
-from kvstore.cli.options import json_option, model_option, option, show
+from kvstore.cli.options import json_option, model_option, need, option, show
 from kvstore.cli.vllm import need_vllm
 
 
@@ -18,4 +18,23 @@ def bench_route(model: str, rounds: int, as_json: bool) -> None:
 
     with steps() as step:
         report = run_bench(model, rounds, step)
+    show(report, as_json, print_report)
+
+
+@click.command("proxy")
+@option("--requests", type=click.IntRange(2, 100_000), default=300, help="Prompts of each kind.")
+@option("--streams", type=click.IntRange(1, 4000), default=300, help="Streams at once.")
+@option("--seconds", type=click.IntRange(1, 600), default=10, help="How long they are measured.")
+@option("--block-tokens", type=click.IntRange(16, 8192), default=128, help="The tier's block.")
+@json_option
+def bench_proxy(
+    requests: int, streams: int, seconds: int, block_tokens: int, as_json: bool
+) -> None:
+    """Measure what `kvstore route` adds to a first token, and what relaying streams costs it."""
+    need("router", "aiohttp", "msgspec")
+    from kvstore.cli.progress import steps
+    from kvstore_loadtest.router.bench import print_report, run_bench
+
+    with steps() as step:
+        report = run_bench(requests, streams, seconds, block_tokens, step)
     show(report, as_json, print_report)

@@ -1,0 +1,1 @@
+"""What `kvstore route` itself costs, measured in front of an engine that takes no time."""
