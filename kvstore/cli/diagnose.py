@@ -31,7 +31,7 @@ def diagnose(
 ) -> None:
     """Say why GPUs are underused.
 
-    Each ENDPOINT is HOST:PORT or a URL, of the metrics of vLLM, dcgm-exporter or a shard.
+    Each ENDPOINT is HOST:PORT or a URL, of the metrics of vLLM, SGLang, dcgm-exporter or a shard.
     """
     if bool(endpoints) == bool(prometheus):
         raise click.UsageError("give either endpoints, such as 127.0.0.1:8000, or --prometheus")

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from exporters import GIB, card, dcgm_4_8, dcgm_4_9, page, serving
-from kvstore.analysis.diagnose import figures as m
+from kvstore.analysis.diagnose import names as m
 from kvstore.analysis.diagnose import sources
 from kvstore.analysis.diagnose.remedies import KINDS
 from kvstore.analysis.diagnose.report import diagnose, print_report

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from fuzz.draw import DEEP, as_json
 from kvstore.analysis.diagnose import report, sources
-from kvstore.analysis.diagnose.figures import METRICS
+from kvstore.analysis.diagnose.sources import METRICS
 from kvstore_loadtest.endpoint import Endpoint, EndpointError
 
 NOWHERE = "http://nowhere.invalid"

@@ -15,7 +15,7 @@ import pytest
 import urllib3
 
 from exporters import card, dcgm_4_8, dcgm_4_9, page, serving
-from kvstore.analysis.diagnose import figures
+from kvstore.analysis.diagnose import names
 from kvstore.analysis.diagnose.report import diagnose
 from kvstore.analysis.diagnose.sources import Scraper, query_prometheus
 from kvstore.cli.top_sample import Sampler
@@ -74,10 +74,10 @@ def prometheus(site, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stored(site):
-    before = site.server.metric(figures.SAVED_TOKENS)
+    before = site.server.metric(names.SAVED_TOKENS)
     for prompt in (stored := prompts(3, 7 * PAGE_TOKENS + 1)):
         site.server.complete(prompt)
-    wait_until(lambda: site.server.metric(figures.SAVED_TOKENS) >= before + 3 * 7 * PAGE_TOKENS)
+    wait_until(lambda: site.server.metric(names.SAVED_TOKENS) >= before + 3 * 7 * PAGE_TOKENS)
     return stored
 
 
@@ -89,11 +89,11 @@ def prompts(count, tokens):
 def watching(site, requests):
     """The window holds just the block's requests, however long they take."""
     scraper, seen = Scraper(endpoints(site)), SimpleNamespace()
-    wait_until(lambda: not site.server.metric(figures.RUNNING))
-    before = site.server.metric(figures.REQUESTS)
+    wait_until(lambda: not site.server.metric(names.RUNNING))
+    before = site.server.metric(names.REQUESTS)
     scraper.scrape()
     yield seen
-    wait_until(lambda: site.server.metric(figures.REQUESTS) == before + requests)
+    wait_until(lambda: site.server.metric(names.REQUESTS) == before + requests)
     scraper.scrape()
     seen.report = diagnose(scraper.window())
     assert not seen.report.figures.notes
@@ -116,7 +116,7 @@ def test_no_sharing_and_an_idle_gpu_through_prometheus(site, prometheus):
     wait_until(lambda: scraped_since(started_s + 1), 120)
     for prompt in prompts(12, 3 * PAGE_TOKENS + 1):
         site.server.complete(prompt)
-    wait_until(lambda: site.server.metric(figures.REQUESTS) == 12)
+    wait_until(lambda: site.server.metric(names.REQUESTS) == 12)
     ended_s = time.time()
     wait_until(lambda: scraped_since(ended_s + 0.5), 120)
 
@@ -143,9 +143,9 @@ def test_idle(site):
 def test_every_name_that_it_reads_is_one_that_vllm_or_a_shard_has(site):
     scraper = Scraper(endpoints(site))
     scraper.scrape()
-    lacking = set(figures.METRICS) - {each.name for each in scraper.window().series}
-    # No GPU exporter runs here, the shard has no lower tier, and vLLM has since renamed one gauge.
-    elsewhere = ("DCGM_", "kvstore_tier_", "vllm:gpu_cache_usage_perc")
+    lacking = set(names.METRICS) - {each.name for each in scraper.window().series}
+    # The shard has no lower tier, and vLLM has since renamed one gauge.
+    elsewhere = ("kvstore_tier_", "vllm:gpu_cache_usage_perc")
     assert [name for name in lacking if not name.startswith(elsewhere)] == []
 
 
@@ -194,8 +194,8 @@ def test_a_slow_tier(site, stored):
     assert seen.replica.loaded_tokens == 0
 
     def loads_again():
-        before = site.server.metric(figures.HIT_TOKENS)
+        before = site.server.metric(names.HIT_TOKENS)
         site.server.complete(stored[2])
-        return site.server.metric(figures.HIT_TOKENS) > before
+        return site.server.metric(names.HIT_TOKENS) > before
 
     wait_until(loads_again, 120)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from kvstore.analysis.diagnose.figures import PROMPT_TOKENS, Figures, Replica, Tier, grouped
+from kvstore.analysis.diagnose.figures import Figures, Replica, Tier
 from kvstore.analysis.diagnose.gpu import DRAM, NVLINK, TENSOR, Gpu, either
-from kvstore.analysis.diagnose.remedies import KINDS
-from kvstore.analysis.diagnose.series import share
+from kvstore.analysis.diagnose.names import PROMPT_TOKENS
+from kvstore.analysis.diagnose.remedies import KINDS, in_sglangs_terms
+from kvstore.analysis.diagnose.series import grouped, share
 from kvstore.base.units import format_size
 
 _IDLE_BELOW = 0.2
@@ -76,12 +77,18 @@ _Signs = Iterator[_Sign | _Gap]
 
 def check_all(figures: Figures) -> list[Check]:
     checks = []
+    has_sglang = any(each.engine == "sglang" for each in figures.replicas)
     for cause, title, look in _CAUSES:
         seen = list(look(figures))
         gaps = [each for each in seen if isinstance(each, _Gap)]
         kinds = grouped((each for each in seen if isinstance(each, _Sign)), lambda sign: sign.kind)
         findings = [
-            Finding(kind, summary, {sign.subject: sign.evidence for sign in kinds[kind]}, remedy)
+            Finding(
+                kind,
+                summary,
+                {sign.subject: sign.evidence for sign in kinds[kind]},
+                remedy + in_sglangs_terms(remedy) * has_sglang,
+            )
             for kind, (summary, remedy) in KINDS.items()
             if kind in kinds
         ]
@@ -101,9 +108,9 @@ def check_all(figures: Figures) -> list[Check]:
 
 def _idle(figures: Figures) -> _Signs:
     if not figures.gpus:
-        yield _Gap("No DCGM metrics, so GPUs without vLLM are unseen.", bool(figures.replicas))
+        yield _Gap("No DCGM metrics, so GPUs without an engine are unseen.", bool(figures.replicas))
     if not figures.replicas:
-        lacks = "No vLLM metrics, so a GPU that waits for data looks like one with no work."
+        lacks = "No engine's metrics, so a GPU that waits for data looks like one with no work."
         yield _Gap(lacks, bool(figures.gpus))
     for each in figures.replicas:
         if each.busy_share < _IDLE_BELOW:
@@ -281,12 +288,12 @@ def _memory_bandwidth(figures: Figures) -> _Signs:
 
 def _batches(gpu: Gpu, replicas: list[Replica]) -> str:
     sizes = [each.tokens_per_step for each in replicas if each.pod in gpu.owners]
-    return f"; vLLM's steps have {max(sizes):,.0f} tokens on average" if sizes else ""
+    return f"; vLLM's steps have {max(sizes):,.0f} tokens on average" if any(sizes) else ""
 
 
 def _need_requests(figures: Figures) -> _Signs:
     if not figures.replicas:
-        yield _Gap("It needs vLLM's metrics.")
+        yield _Gap("It needs the metrics of vLLM or SGLang.")
     elif not any(each.load for each in figures.replicas):
         yield _Gap("No request ran.")
 

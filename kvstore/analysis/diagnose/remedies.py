@@ -8,6 +8,12 @@ _SHARE = (
     "--gpu-memory-utilization so that all fit."
 )
 
+_SGLANG_FLAGS = {
+    "--gpu-memory-utilization": "--mem-fraction-static",
+    "--max-num-seqs": "--max-running-requests",
+    "--kv-cache-dtype fp8": "--kv-cache-dtype fp8_e4m3",
+}
+
 KINDS = {
     "idle_replicas": (
         "Replicas have no request for most of the time",
@@ -46,7 +52,7 @@ KINDS = {
     ),
     "tier_unreachable": (
         "Requests are recomputed because the tier does not answer",
-        "Run `kvstore doctor` where the replica runs. vLLM's log names the cause.",
+        "Run `kvstore doctor` where the replica runs. The engine's log names the cause.",
     ),
     "slow_tier": (
         "The tier is too slow for these replicas, so they wait for it or recompute",
@@ -91,3 +97,9 @@ KINDS = {
         "replicas, quantise weights and KV, or decode speculatively.",
     ),
 }
+
+
+def in_sglangs_terms(remedy: str) -> str:
+    """Returns a sentence to append, which gives SGLang's names for the remedy's flags."""
+    pairs = [f"{its} for {vllms}" for vllms, its in _SGLANG_FLAGS.items() if vllms in remedy]
+    return f" SGLang has {', '.join(pairs)}." if pairs else ""

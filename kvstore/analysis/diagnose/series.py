@@ -1,10 +1,13 @@
 """Metrics over a window of time, whichever source they came from."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class Target(NamedTuple):
@@ -78,6 +81,13 @@ class Readings:
 
     def rise(self, name: str, **labels: str) -> float:
         return sum(self.rises(name, **labels))
+
+
+def grouped(items: Iterable[V], key: Callable[[V], K]) -> dict[K, list[V]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def share(part: float, whole: float) -> float:

@@ -14,13 +14,16 @@ import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 from urllib3.util import Url
 
-from kvstore.analysis.diagnose.figures import METRICS
+from kvstore.analysis.diagnose import names, sglang
+from kvstore.analysis.diagnose.gpu import GPU_METRICS
 from kvstore.analysis.diagnose.series import Series, Target, Window
 from kvstore.base.malformed import MALFORMED
 
+METRICS = [*names.METRICS, *sglang.METRICS, *GPU_METRICS]
 MAX_ENDPOINTS = 256
 MAX_SCRAPED_S = 3600
 MAX_QUERIED_S = 31 * 86_400
+_EXPORTERS = "vLLM, SGLang, DCGM or a shard"
 _STEPS = 60
 _LEAST_STEP_S = 0.25
 _SCRAPE = {"timeout_s": 10, "most_bytes": 32 << 20}
@@ -116,7 +119,7 @@ def query_prometheus(text: str, window_s: float, token: str | None = None) -> Wi
         raise SourceError(f"{_shown(url)} does not answer as Prometheus's API does") from None
     if not series:
         raise SourceError(
-            f"{_shown(url)} has no metric of vLLM, DCGM or a shard from the last {window_s:g} s"
+            f"{_shown(url)} has no metric of {_EXPORTERS} from the last {window_s:g} s"
         )
     return Window(series, notes)
 
@@ -155,7 +158,7 @@ def _read_page(url: Url) -> list[Any]:
         raise SourceError(f"{_shown(url)} is not in Prometheus's format: {error!r:.200}") from None
     if not samples:
         raise SourceError(
-            f"{_shown(url)} has no metric of vLLM, DCGM or a shard. "
+            f"{_shown(url)} has no metric of {_EXPORTERS}. "
             "If it is a Prometheus server, name it with --prometheus"
         )
     return samples
