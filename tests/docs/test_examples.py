@@ -16,7 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_the_first_example(page, tmp_path):
     if page.name == "cluster.md":
         need(redis_program(), "redis-server")
-    if page.name == "transformers.md":  # The examples run without a network.
+    if page.name in ("traces.md", "transformers.md"):  # The examples run without a network.
         snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     examples = manual.examples(page)
     assert examples
