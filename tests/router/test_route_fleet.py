@@ -6,7 +6,7 @@ from http.client import IncompleteRead
 
 import pytest
 
-from kvstore_router.proxy import catalog, discovery, replica
+from kvstore_router.proxy import catalog, discovery, replica, server
 from routing import EARLY_EVENTS, FIRST_EVENT, SYSTEM, WHOLE_ANSWER
 from support import command, wait_until
 
@@ -67,6 +67,20 @@ def test_a_request_on_a_pod_that_vanished_goes_to_one_that_came_later(site, reco
     monkeypatch.setattr(replica, "SILENT_PROBES", 4)
     a.holds.add("probe")
     assert waiting.getresponse().headers["X-From"] == b.name
+
+
+def test_a_request_outlasts_many_replicas_that_stopped_since_their_last_probe(site, monkeypatch):
+    monkeypatch.setattr(replica, "PROBE_EVERY_S", 3600)
+    monkeypatch.setattr(server, "_REUSE_CONNECTION_S", 0)
+    *stopped, last = fleet = list(map(site.start_vllm, "abcde"))
+    for vllm in stopped:
+        site.hold(vllm, SYSTEM)
+    proxy = site.start_proxy(*fleet)
+    proxy.who_answers(SYSTEM)
+    for vllm in stopped:
+        vllm.close()
+    assert proxy.who_answers(list(SYSTEM.encode())) == last.name
+    assert proxy.metric("attempts_total", outcome="failed") == 4
 
 
 def test_a_server_that_two_sources_name_counts_once_and_prefillers_are_found_too(site, records):

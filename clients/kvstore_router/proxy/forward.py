@@ -6,7 +6,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from aiohttp import ClientError, ClientResponse, ClientSession, web
+from aiohttp import (
+    ClientConnectorError,
+    ClientError,
+    ClientResponse,
+    ClientSession,
+    ConnectionTimeoutError,
+    web,
+)
 from yarl import URL
 
 from kvstore_router.nesting import check_nesting
@@ -93,14 +100,16 @@ class Forward:
     async def answer(self, raw: bytes, model_is_listed: bool = False) -> web.StreamResponse:
         """Nothing goes to the client before the first byte of an answer, so a retry is unseen."""
         tried: list[Replica] = []
+        attempts = 0
 
         def untried() -> list[Replica]:
-            left = self._candidates() if len(tried) < _ATTEMPTS else ()
+            left = self._candidates() if attempts < _ATTEMPTS else ()
             return [one for one in left if one not in tried and one.worth_trying]
 
         while among := [one for one in untried() if one.up] or untried():
             replica, flight = self._choose(among)
             tried.append(replica)
+            attempts += 1
             relay = Relay(self._request)
             try:
                 async with self._attempt(replica, flight, self._body_for(replica, raw)) as reply:
@@ -114,6 +123,9 @@ class Forward:
                 return relay.response
             except ClientGoneError:
                 return relay.break_off()
+            except (ClientConnectorError, ConnectionTimeoutError):
+                # It never saw the request. In a scale-down, most replicas may be gone at once.
+                attempts -= 1
             except (ClientError, TimeoutError, _TryElsewhereError):
                 if relay.response.prepared:
                     await relay.report_failure()
