@@ -46,7 +46,7 @@ def build():
         words = shlex.split(rest)
         match instruction:
             case "FROM":
-                (root := BUILT / (words[2] if words[1:] else "final")).mkdir()
+                (root := BUILT / words[2]).mkdir()
                 image = Image(str(root))
                 env = {name: value for name, value in os.environ.items() if _PASSED.fullmatch(name)}
             case "ARG":
