@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("containers", "control_plane", "kubelet")
+pytest.register_assert_rewrite("containers", "control_plane", "kubelet", "release")
 
 from containers import BUILT, Image, Network, tool  # noqa: E402
 

@@ -56,7 +56,8 @@ class ControlPlane:
             *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
             "--service-account-issuer=https://kubernetes.default.svc",
             "--disable-admission-plugins=TaintNodesByCondition",
-            "--feature-gates=PodTopologyLabelsAdmission=true",
+            # As before Kubernetes 1.35, pods do not get their nodes' topology labels.
+            "--feature-gates=PodTopologyLabelsAdmission=false",
         )
         wait_until(self._is_ready, 180)
         common = [f"--kubeconfig={kubeconfig}", "--leader-elect=false", "--secure-port=0"]

@@ -1,107 +1,34 @@
 """Helm against a real control plane, whose pods are real shards from the image's own install."""
 
+import base64
 import json
-import time
+import shutil
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
+import trustme
 import urllib3
-from containers import CHART, GATEWAY, run
-from control_plane import GPU_NODES, ZONES, ControlPlane
+import wired_engine
+from containers import CHART, GATEWAY, REPOSITORY, run
+from control_plane import GPU_NODES, REGION, ZONES, ControlPlane
 from kubelet import Kubelet
+from release import BLOCK_BYTES, KEYS, NAME, Release, check_out_released
 
 import kvstore
 from kvstore.wire.address import Address
-from kvstore.wire.control import Credentials, read_status
+from kvstore.wire.control import Credentials
 from kvstore_loadtest.redis_server import redis_server
-from support import KIB, chain, checked_get, put, wait_until
+from support import checked_get, put
 
-NAME = "kvstore-kv"
-KEYS, BLOCK_BYTES = chain("kept", 240), 16 * KIB
 SMALL = "--set=memory=32Mi,disk.size=64Mi,disk.storageClass=nvme"
-# vLLM is not in the image, so this takes its arguments and connects as the connector does.
-VLLM = """#!/usr/bin/env python3
-import http.server, json, sys, kvstore
-config = json.loads(sys.argv[sys.argv.index("--kv-transfer-config") + 1])
-class Health(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        with kvstore.connect(config["kv_connector_extra_config"]["address"]) as cache:
-            self.send_response(200 if cache.transport else 503)
-        self.end_headers()
-http.server.HTTPServer(("", 8000), Health).serve_forever()
-"""
-
-
-class Release:
-    def __init__(self, kubelet, namespace, security):
-        self.kubelet, self.namespace = kubelet, namespace
-        self.call = kubelet.plane.call
-        kubelet.plane.add_namespace(namespace, security)
-
-    def helm(self, *arguments):
-        return self.kubelet.plane.helm(self.namespace, *arguments)
-
-    def upgrade(self, values, *flags):
-        self.helm("upgrade", "--reuse-values", f"--set={values}", *flags)
-
-    def get(self, group, path):
-        return self.call("GET", f"/{group}/namespaces/{self.namespace}/{path}")
-
-    def pod(self, suffix):
-        return self.kubelet.pod(self.namespace, f"{NAME}-{suffix}")
-
-    def wait(self, condition):
-        def met():
-            self.kubelet.check()
-            return condition() or time.sleep(0.1)
-
-        return wait_until(met, 120)
-
-    def await_shards(self, count):
-        def rolled_out():
-            found = self.get("apis/apps/v1", f"statefulsets/{NAME}")
-            now = found["status"]
-            counts = {now.get(each) for each in ("replicas", "readyReplicas", "updatedReplicas")}
-            current = now.get("observedGeneration") == found["metadata"]["generation"]
-            return current and counts == {count}
-
-        self.wait(rolled_out)
-        return [self.pod(number) for number in range(count)]
-
-    def credentials(self):
-        shard = self.pod(0)
-        files = [shard.log.parent / "tls" / name for name in ("ca.crt", "tls.crt", "tls.key")]
-        tls = kvstore.Tls(*files, shard.env["KVSTORE_TLS_NAME"])
-        return Credentials(shard.env["KVSTORE_TOKEN"], tls)
-
-    def status(self, pod):
-        return read_status(Address(pod.host.ip, 7400), 20, self.credentials())
-
-    def connect(self):
-        given, address = self.credentials(), f"{self.pod(0).host.ip}:7400"
-        return kvstore.connect(address, token=given.token, tls=given.tls, timeout_s=20)
-
-    def assert_keeps_every_block(self):
-        with self.connect() as cache:
-            assert checked_get(cache, KEYS, BLOCK_BYTES) == len(KEYS)
-
-    def assert_handed_off(self, pod, stayed):
-        assert self.await_shards(len(stayed)) == stayed
-        [event] = pod.events()
-        assert (pod.exit_status, event["event"], event["complete"]) == (0, "handoff", True)
-        # A shard that stays alone has a spare copy of every block already.
-        assert event["sent_blocks"] > 0 or len(stayed) == 1
-        assert "cannot tell" not in pod.log.read_text()
-        self.assert_keeps_every_block()
 
 
 @pytest.fixture(scope="module")
 def kubelet(network, images, tmp_path_factory):
     engine = replace(images["kvstore"], env={"PATH": images["kvstore"].env["PATH"]})
-    with open(f"{engine.root}/opt/kvstore/bin/vllm", "w") as program:
-        program.write(VLLM)
-    run("chmod", "+x", program.name)
+    run("install", wired_engine.__file__, f"{engine.root}/opt/kvstore/bin/vllm")
     with ExitStack() as stack:
         plane = ControlPlane(stack, tmp_path_factory.mktemp("kubernetes"))
         yield Kubelet(stack, plane, network, images | {"kvstore-vllm": engine})
@@ -127,6 +54,7 @@ def test_an_install_is_a_cluster_with_a_shard_in_each_zone(release):
         lambda: len(live := release.status(shards[0]).cluster.live) == 3 and live
     )
     assert {each.id: each.zone for each in cluster} == zones
+    assert {each.region for each in cluster} == {REGION}
     release.assert_keeps_every_block()
 
     def budget():
@@ -135,20 +63,27 @@ def test_an_install_is_a_cluster_with_a_shard_in_each_zone(release):
     release.wait(lambda: (budget()["expectedPods"], budget()["disruptionsAllowed"]) == (3, 1))
 
 
-def test_scaling_up_restarts_nothing_and_a_rollback_hands_off(release):
-    def secrets():
-        return [release.get("api/v1", f"secrets/{name}")["data"] for name in (NAME, f"{NAME}-tls")]
+def test_a_forwarded_port_reaches_a_shard(release):
+    """`kubectl port-forward` dials loopback inside the pod's network."""
+    shard = release.await_shards(3)[0]
+    status = json.loads(run(*shard.within, "kvstore", "status", "127.0.0.1:7400", "--json"))
+    assert status["transport"]
+    assert f"{shard.host.ip}:7400" in [each["address"] for each in status["shards"]]
+    scrape = "import urllib3; print(urllib3.request('GET', 'http://127.0.0.1:9400/metrics').status)"
+    assert run(*shard.within, "python3", "-c", scrape) == "200\n"
 
-    before, kept = release.await_shards(3), secrets()
+
+def test_scaling_up_restarts_nothing_and_a_rollback_hands_off(release):
+    before, kept = release.await_shards(3), release.secrets()
     release.upgrade("shards=4")
     *stayed, added = release.await_shards(4)
-    assert (stayed, secrets()) == (before, kept)
+    assert (stayed, release.secrets()) == (before, kept)
     release.assert_keeps_every_block()
     # Until the others let go, the new shard has nothing that they lack.
     release.wait(lambda: sum(release.status(pod).pool.blocks for pod in stayed) < len(KEYS))
     release.helm("rollback", "1")
     release.assert_handed_off(added, stayed)
-    assert secrets() == kept
+    assert release.secrets() == kept
 
 
 def test_a_removed_shard_hands_off(release):
@@ -169,6 +104,45 @@ def test_a_restarted_shard_keeps_its_blocks_on_disk_and_sends_none(release):
         )
         now = release.status(pod)
         assert (now.tiers[0].blocks, now.pool.stored_blocks) == (len(KEYS), 0)
+    release.assert_keeps_every_block()
+
+
+def test_a_token_and_a_certificate_rotate_in_running_pods(release, tmp_path):
+    shards, old = release.await_shards(2), release.credentials()
+
+    def change(suffix, files):
+        path = f"/api/v1/namespaces/tier/secrets/{NAME}{suffix}"
+        release.call("PATCH", path, {"stringData": files})
+        for pod in shards:
+            pod.sync_secrets()
+
+    def all_accept(credentials):
+        try:
+            return all(release.status(pod, credentials) for pod in shards)
+        except OSError:
+            return False
+
+    issued = (authority := trustme.CA()).issue_cert(old.tls.name)
+    pems = authority.cert_pem, issued.cert_chain_pems[0], issued.private_key_pem
+    files = dict(
+        zip(("ca.crt", "tls.crt", "tls.key"), (pem.bytes().decode() for pem in pems), strict=True)
+    )
+    both = base64.b64decode(release.secrets()[1]["ca.crt"]).decode() + files["ca.crt"]
+    for name, content in (files | {"both.crt": both}).items():
+        (tmp_path / name).write_text(content)
+    ca, cert, key = (tmp_path / name for name in files)
+    new = Credentials("new", kvstore.Tls(ca, cert, key, old.tls.name))
+
+    change("", {"token": f"{old.token}\nnew"})
+    change("-tls", {"ca.crt": both})
+    trusting_both = kvstore.Tls(tmp_path / "both.crt", cert, key, old.tls.name)
+    release.wait(lambda: all_accept(Credentials("new", trusting_both)))
+    release.assert_keeps_every_block()
+    change("", {"token": "new"})
+    change("-tls", files)
+    release.wait(lambda: all_accept(new) and not all_accept(Credentials(old.token, new.tls)))
+    release.upgrade("shards=2")
+    assert release.await_shards(2) == shards
     release.assert_keeps_every_block()
 
 
@@ -207,12 +181,12 @@ def test_engines_share_memory_with_their_nodes_shard(kubelet):
             "install",
             *(f"--values={CHART}/examples/{name}.yaml" for name in ("gpu-nodes", "vllm")),
             "--set=shards=2,memory=32Mi,disk.enabled=false,vllm.replicas=1,tls.enabled=true",
+            "--set=router.enabled=false",
             "--set=auth.existingSecret=ours,auth.tenants=true,redis.existingSecret=ours",
         )
         shards = release.await_shards(2)
         assert {pod.spec["nodeName"] for pod in shards} == GPU_NODES
-        [engine] = [pod for pod in kubelet.pods.copy().values() if "-vllm-" in pod.id[1]]
-        release.wait(lambda: engine.ready)
+        engine = release.ready_pod("vllm")
         config = json.loads(engine.expand(engine.container["args"][3]))["kv_connector_extra_config"]
         assert config["name"] == engine.id[1]
         smoke = (CHART / "files/smoke.py").read_text().replace('"tcp"', '"auto"')
@@ -229,10 +203,103 @@ def test_engines_share_memory_with_their_nodes_shard(kubelet):
 def test_the_rdma_values_make_pods_that_wait_for_a_device(kubelet):
     release = Release(kubelet, "rdma", "privileged")
     examples = (f"--values={CHART}/examples/{name}.yaml" for name in ("rdma", "vllm"))
-    release.helm("install", *examples, SMALL, "--set=shards=1,vllm.replicas=1,redis.url=redis://r")
+    values = "shards=1,vllm.replicas=1,router.replicas=0,redis.url=redis://r"
+    release.helm("install", *examples, SMALL, f"--set={values}")
 
     def waiting():
         pods = release.get("api/v1", "pods")["items"]
         return sum("Insufficient rdma/" in json.dumps(pod["status"]) for pod in pods)
 
     release.wait(lambda: waiting() == 2)
+
+
+@pytest.fixture
+def released_chart(kubelet, tmp_path):
+    """Also adds the image `released`, which has that release's code."""
+    check_out_released(tmp_path)
+    run(sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", cwd=tmp_path)
+    image = kubelet.images["kvstore"]
+    shutil.copytree(tmp_path / "kvstore", f"{image.root}/released/kvstore", dirs_exist_ok=True)
+    kubelet.images["released"] = replace(image, env=image.env | {"PYTHONPATH": "/released"})
+    return tmp_path / CHART.relative_to(REPOSITORY)
+
+
+def test_an_upgrade_from_the_released_chart_keeps_the_cache(kubelet, released_chart):
+    release = Release(kubelet, "old", "privileged")
+    values = "--set=shards=2,image.repository=released,tls.enabled=true"
+    release.helm("install", SMALL, values, chart=released_chart)
+    old, secrets = release.await_shards(2), release.secrets()
+    release.wait(lambda: all(len(release.status(pod).cluster.live) == 2 for pod in old))
+    with release.connect() as cache:
+        assert put(cache, KEYS, BLOCK_BYTES) == len(KEYS)
+
+    def assert_restarted_warm(before):
+        shards = release.await_shards(2)
+        assert [pod.exit_status for pod in before] == [0, 0]
+        assert release.secrets() == secrets
+        release.assert_keeps_every_block()
+        return shards
+
+    # The chart alone changes first, with the values and the image of the release.
+    release.helm("upgrade", "--reuse-values")
+    shards = assert_restarted_warm(old)
+    assert [release.status(pod).cluster.live[0].zone for pod in shards] == ["", ""]
+
+    # That release's RDMA example makes the shards root, which meets the usual user's files.
+    no_device = "ucx=false,resources.limits.rdma/hca_shared_devices_a=0"
+    rdma = f"--values={released_chart}/examples/rdma.yaml"
+    release.upgrade(f"image.repository=kvstore,{no_device}", rdma)
+    shards = assert_restarted_warm(shards)
+    assert {pod.container["securityContext"]["runAsUser"] for pod in shards} == {0}
+    assert all(each.zone for each in release.status(shards[0]).cluster.live)
+    assert all(release.status(pod).tiers[0].io_errors == 0 for pod in shards)
+
+
+def test_one_install_is_a_routed_fleet(kubelet, tmp_path):
+    """Also two drives, a shared folder, a name of our own, and every optional component."""
+    release = Release(kubelet, "fleet", "privileged", name="llm")
+    for name in ("weights", "shared"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "weights/mark").write_text("ours")
+    claim = {"accessModes": ["ReadWriteMany"], "storageClassName": "weights"}
+    volume = claim | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": f"{tmp_path}/weights"}}
+    claim |= {"resources": {"requests": {"storage": "1Gi"}}}
+    named = {"metadata": {"name": "weights"}}
+    release.call("POST", "/api/v1/persistentvolumes", named | {"spec": volume})
+    release.call("POST", "/api/v1/namespaces/fleet/persistentvolumeclaims", named | {"spec": claim})
+    values = {
+        "fullnameOverride": "llm",
+        "commonLabels": {"team": "search"},
+        "shards": 1,
+        "disk": {"drives": 2},
+        "sharedFolder": {"volume": {"hostPath": {"path": f"{tmp_path}/shared"}}, "size": "1Gi"},
+        "tls": {"enabled": True, "mutual": True},
+        "vllm": {"replicas": 1, "tolerations": [{"operator": "Exists"}]},
+        "models": {"large": {"replicas": 1}},
+        "router": {"replicas": 1},
+        "bridge": {"enabled": True, "workers": [{"name": "a", "events": "tcp://127.0.0.1:5557"}]},
+    }
+    (tmp_path / "values.yaml").write_text(json.dumps(values))
+    files = (CHART / "examples/models.yaml", tmp_path / "values.yaml")
+    release.helm("install", SMALL, *(f"--values={path}" for path in files))
+
+    router = release.ready_pod("router")
+    for name, model in (("large", "Qwen/Qwen3-32B"), ("small", "Qwen/Qwen3-8B")):
+        engine = release.ready_pod(f"vllm-{name}")
+        assert run(*engine.within, "sh", "-c", "cat $HF_HOME/mark") == "ours"
+
+        def answer(model=model):
+            url, body = f"http://{router.host.ip}:8000/v1/completions", {"prompt": "Hello"}
+            reply = urllib3.request("POST", url, json=body | {"model": model}, timeout=60)
+            return reply.status == 200 and reply.json()
+
+        assert release.wait(answer) == {"pod": engine.id[1]}
+    for component in ("bridge",):
+        release.ready_pod(component)
+
+    [shard] = release.await_shards(1)
+    with release.connect() as cache:
+        assert put(cache, KEYS, BLOCK_BYTES) == checked_get(cache, KEYS, BLOCK_BYTES) == len(KEYS)
+    release.wait(lambda: [tier.blocks for tier in release.status(shard).tiers] == [len(KEYS)] * 2)
+    used = run(*shard.within, "du", "-sk", "/data", "/data-1", "/shared").split()[::2]
+    assert min(map(int, used)) > 256

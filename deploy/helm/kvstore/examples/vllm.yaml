@@ -1,4 +1,4 @@
-# vLLM replicas behind a service, with the tier's address, token and TLS filled in.
+# vLLM replicas behind kvstore's router, with the tier's address, token and TLS filled in.
 vllm:
   enabled: true
   model: Qwen/Qwen3-32B
@@ -7,3 +7,5 @@ vllm:
   resources:
     limits:
       nvidia.com/gpu: 2
+router:
+  enabled: true

@@ -1,19 +1,34 @@
+{{/* Names, labels and sizes.
+
+`helm upgrade --reuse-values` brings the defaults of the earlier chart, so a template must not count
+on any value that release 0.1.0 lacks. */}}
+
 {{/* Short enough for the longest suffix, and for a StatefulSet's revision label. */}}
 {{- define "kvstore.name" -}}
+{{- $chart := .Values.nameOverride | default "kvstore" -}}
 {{- $release := .Release.Name | replace "." "-" -}}
-{{- ternary $release (print "kvstore-" $release) (hasPrefix "kvstore" $release) | trunc 52 | trimSuffix "-" -}}
+{{- $name := ternary $release (print $chart "-" $release) (hasPrefix $chart $release) -}}
+{{- .Values.fullnameOverride | default $name | trunc 52 | trimSuffix "-" -}}
 {{- end }}
 
 {{- define "kvstore.host" -}}
 {{ include "kvstore.name" . }}.{{ .Release.Namespace }}.svc
 {{- end }}
 
-{{- define "kvstore.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- define "kvstore.address" -}}
+{{ include "kvstore.host" . }}:7400
 {{- end }}
 
 {{- define "kvstore.secret" -}}
 {{ .Values.auth.existingSecret | default (include "kvstore.name" .) }}
+{{- end }}
+
+{{- define "kvstore.tlsSecret" -}}
+{{ .Values.tls.existingSecret | default (print (include "kvstore.name" .) "-tls") }}
+{{- end }}
+
+{{- define "kvstore.tlsName" -}}
+{{ .Values.tls.name | default (include "kvstore.host" .) }}
 {{- end }}
 
 {{- define "kvstore.ownRedis" -}}
@@ -22,16 +37,28 @@
 
 {{/* Takes the root and a component. These are selectors too, and a change in them restarts pods. */}}
 {{- define "kvstore.labels" -}}
-app.kubernetes.io/name: kvstore
+app.kubernetes.io/name: {{ (first .).Values.nameOverride | default "kvstore" | quote }}
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
-{{/* Takes the root, a component and a suffix for the name. */}}
+{{/* The labels that all pods of the release have. */}}
+{{- define "kvstore.releaseLabels" -}}
+{{ omit (include "kvstore.labels" (list . "any") | fromYaml) "app.kubernetes.io/component" | toYaml }}
+{{- end }}
+
+{{/* Takes the root, a component, a suffix for the name, and any further metadata. */}}
 {{- define "kvstore.metadata" -}}
-name: {{ include "kvstore.name" (first .) }}{{ last . }}
-namespace: {{ (first .).Release.Namespace | quote }}
-labels: {{- include "kvstore.labels" (initial .) | nindent 2 }}
+{{- $root := first . -}}
+{{- $metadata := dict
+  "name" (print (include "kvstore.name" $root) (index . 2))
+  "namespace" $root.Release.Namespace
+  "labels" (merge (include "kvstore.labels" (slice . 0 2) | fromYaml) ($root.Values.commonLabels | default dict))
+  "annotations" (deepCopy ($root.Values.commonAnnotations | default dict)) -}}
+{{- range slice . 3 -}}
+{{- $metadata = mergeOverwrite $metadata (deepCopy .) -}}
+{{- end -}}
+{{- toYaml (ternary (omit $metadata "annotations") $metadata (empty $metadata.annotations)) -}}
 {{- end }}
 
 {{/* A size in whole MiB. */}}
@@ -40,80 +67,31 @@ labels: {{- include "kvstore.labels" (initial .) | nindent 2 }}
 {{- divf (mulf (regexFind "^[0-9.]+" .) (get $units (regexFind "[A-Za-z]+$" .))) 1048576 | ceil | int64 -}}
 {{- end }}
 
+{{- define "kvstore.drives" -}}
+{{ ternary (.Values.disk.drives | default 1 | int) 0 .Values.disk.enabled }}
+{{- end }}
+
 {{/* The indexes take up to 650 bytes for a block in memory, and 300 for one on disk. A backing
 store's uploads and its list of segments take up to 1 GiB. */}}
 {{- define "kvstore.memoryLimit" -}}
 {{- $arena := include "kvstore.mib" .Values.memory -}}
-{{- $disk := ternary (include "kvstore.mib" .Values.disk.size) 0 .Values.disk.enabled -}}
-{{- $backing := ternary 1024 0 (hasKey .Values.env "KVSTORE_BACKING") -}}
+{{- $disk := mul (include "kvstore.mib" .Values.disk.size) (include "kvstore.drives" .) -}}
+{{- $backing := ternary 1024 0 (or (hasKey .Values.env "KVSTORE_BACKING") (not (empty (.Values.sharedFolder).volume))) -}}
 {{- add $arena (div $arena 64) (div $disk 2048) $backing (include "kvstore.mib" .Values.extraMemory) }}Mi
 {{- end }}
 
-{{/* What every pod has. Service links would set KVSTORE_* and VLLM_* variables. */}}
-{{- define "kvstore.pod" -}}
-enableServiceLinks: false
-{{- with .Values.imagePullSecrets }}
-imagePullSecrets: {{- toYaml . | nindent 2 }}
-{{- end }}
-{{- end }}
-
-{{/* Takes the root, and the values that have a nodeSelector and tolerations. */}}
-{{- define "kvstore.placement" -}}
-{{- if (first .).Values.hostNetwork -}}
-hostNetwork: true
-dnsPolicy: ClusterFirstWithHostNet
-{{- end }}
-nodeSelector: {{- toYaml (last .).nodeSelector | nindent 2 }}
-tolerations: {{- toYaml (last .).tolerations | nindent 2 }}
-{{- end }}
-
-{{- define "kvstore.confined" -}}
-runAsNonRoot: true
-runAsUser: 10001
-runAsGroup: 10001
-readOnlyRootFilesystem: true
-allowPrivilegeEscalation: false
-capabilities: {drop: [ALL]}
-seccompProfile: {type: RuntimeDefault}
-{{- end }}
-
-{{/* Takes a variable's name, a secret and its key. */}}
-{{- define "kvstore.secretVariable" -}}
-- name: {{ first . }}
-  valueFrom:
-    secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ last . }}}
-{{- end }}
-
-{{/* Takes the root, whether the pod has the certificate, and its other variables, which win. */}}
-{{- define "kvstore.variables" -}}
-{{- $root := first . -}}
+{{/* The values of each group of vLLM replicas, by its component. */}}
+{{- define "kvstore.models" -}}
 {{- $all := dict -}}
-{{- if $root.Values.tls.enabled -}}
-{{- $all = dict "KVSTORE_TLS_CA" "/etc/kvstore/tls/ca.crt" "KVSTORE_TLS_NAME" ($root.Values.tls.name | default (include "kvstore.host" $root)) -}}
-{{- if index . 1 -}}
-{{- $all = merge $all (dict "KVSTORE_TLS_CERT" "/etc/kvstore/tls/tls.crt" "KVSTORE_TLS_KEY" "/etc/kvstore/tls/tls.key") -}}
+{{- if .Values.vllm.enabled -}}
+{{- $_ := set $all "vllm" .Values.vllm -}}
+{{- end -}}
+{{- range $name, $own := .Values.models -}}
+{{- if dig "enabled" true $own -}}
+{{- /* A volume has one source, so that is replaced and not merged. */ -}}
+{{- $inherited := omit $.Values.vllm "model" "servedName" (ternary "weights" "" (hasKey $own "weights")) -}}
+{{- $_ := set $all (print "vllm-" $name) (mergeOverwrite (deepCopy $inherited) $own) -}}
 {{- end -}}
 {{- end -}}
-{{- range $name, $value := mergeOverwrite $all (last .) }}
-- {name: {{ $name | quote }}, value: {{ $value | toString | quote }}}
-{{- end }}
-{{- end }}
-
-{{/* Takes the root, and whether the pod has the certificate. */}}
-{{- define "kvstore.tlsVolume" -}}
-{{- $root := first . -}}
-{{- if $root.Values.tls.enabled -}}
-- name: tls
-  secret:
-    secretName: {{ $root.Values.tls.existingSecret | default (print (include "kvstore.name" $root) "-tls") | quote }}
-    {{- if not (last .) }}
-    items: [{key: ca.crt, path: ca.crt}]
-    {{- end }}
-{{- end }}
-{{- end }}
-
-{{- define "kvstore.tlsMount" -}}
-{{- if .Values.tls.enabled -}}
-- {name: tls, mountPath: /etc/kvstore/tls, readOnly: true}
-{{- end }}
+{{- toYaml $all -}}
 {{- end }}

@@ -1,31 +1,34 @@
-{{- $metadata := include "kvstore.metadata" (list . "shard" "") | fromYaml }}
-{{- $selected := mergeOverwrite (deepCopy $metadata) (dict "labels" .Values.monitoring.labels) }}
+{{- $selected := dict "labels" .Values.monitoring.labels }}
 {{- if .Values.monitoring.serviceMonitor }}
+{{- range $component, $port := dict "shard" "metrics" "router" "http" "bridge" "metrics" "forecast" "metrics" }}
+{{- $isShard := eq $component "shard" }}
+{{- if or $isShard (get $.Values $component | default dict).enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata: {{- toYaml $selected | nindent 2 }}
+metadata: {{- include "kvstore.metadata" (list $ $component (ternary "" (print "-" $component) $isShard) $selected) | nindent 2 }}
 spec:
   selector:
-    matchLabels: {{- toYaml $metadata.labels | nindent 6 }}
+    matchLabels: {{- include "kvstore.labels" (list $ $component) | nindent 6 }}
   endpoints:
-    - {port: metrics, interval: 15s}
+    - {port: {{ $port }}, interval: 15s}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 {{- /* The operator names a job after its service. */}}
-{{- $ours := printf "job=%q, namespace=%q" $metadata.name .Release.Namespace }}
+{{- $ours := printf "job=%q, namespace=%q" (include "kvstore.name" .) .Release.Namespace }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
-metadata: {{- toYaml $selected | nindent 2 }}
+metadata: {{- include "kvstore.metadata" (list . "shard" "" $selected) | nindent 2 }}
 spec: {{- .Files.Get "files/alerts.yaml" | replace "job=\"kvstore\"" $ours | nindent 2 }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
 ---
 apiVersion: v1
 kind: ConfigMap
-metadata: {{- include "kvstore.metadata" (list . "shard" "-dashboard") | nindent 2 }}
-    grafana_dashboard: "1"
+metadata: {{- include "kvstore.metadata" (list . "shard" "-dashboard" (dict "labels" (dict "grafana_dashboard" "1"))) | nindent 2 }}
 data:
   kvstore.json: {{ .Files.Get "files/dashboard.json" | quote }}
 {{- end }}

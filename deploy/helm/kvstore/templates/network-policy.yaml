@@ -1,18 +1,39 @@
-{{- if .Values.networkPolicy.enabled }}
-{{- $shards := include "kvstore.labels" (list . "shard") | fromYaml }}
+{{- /* The peers that may use the tier, and so may read prompts. */ -}}
+{{- define "kvstore.clients" }}
+- podSelector:
+    matchLabels: {{- include "kvstore.releaseLabels" . | nindent 6 }}
+{{- with .Values.networkPolicy.clients }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- /* An empty `from` would let everyone in. */}}
+{{- define "kvstore.scrapers" }}
+{{- with .Values.networkPolicy.scrapers }}
+- from: {{- toYaml . | nindent 4 }}
+  ports:
+    - {port: 9400}
+{{- end }}
+{{- end }}
+
+{{- /* Takes the root, a component and a suffix. The rules follow it. */}}
+{{- define "kvstore.policy" }}
+---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-metadata: {{- include "kvstore.metadata" (list . "shard" "") | nindent 2 }}
+metadata: {{- include "kvstore.metadata" . | nindent 2 }}
 spec:
   podSelector:
-    matchLabels: {{- toYaml $shards | nindent 6 }}
+    matchLabels: {{- include "kvstore.labels" (initial .) | nindent 6 }}
   ingress:
-    - from:
-        - podSelector:
-            matchLabels: {{- omit $shards "app.kubernetes.io/component" | toYaml | nindent 14 }}
-        {{- with .Values.networkPolicy.clients }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+{{- end }}
+
+{{- if .Values.networkPolicy.enabled }}
+{{- $clients := include "kvstore.clients" . | indent 8 }}
+{{- $scrapers := include "kvstore.scrapers" . | indent 4 }}
+
+{{- include "kvstore.policy" (list . "shard" "") }}
+    - from: {{- $clients }}
       ports:
         {{- if .Values.ucx }}
         # UCX listens on ports of its own choice.
@@ -21,25 +42,38 @@ spec:
         - {port: 7400}
         - {port: 7401}
         {{- end }}
-    {{- /* An empty `from` would let everyone in. */}}
-    {{- with .Values.networkPolicy.scrapers }}
-    - from: {{- toYaml . | nindent 8 }}
-      ports:
-        - {port: 9400}
-    {{- end }}
+    {{- $scrapers }}
+
 {{- if include "kvstore.ownRedis" . }}
----
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata: {{- include "kvstore.metadata" (list . "redis" "-redis") | nindent 2 }}
-spec:
-  podSelector:
-    matchLabels: {{- include "kvstore.labels" (list . "redis") | nindent 6 }}
-  ingress:
+{{- include "kvstore.policy" (list . "redis" "-redis") }}
     - from:
         - podSelector:
-            matchLabels: {{- toYaml $shards | nindent 14 }}
+            matchLabels: {{- include "kvstore.labels" (list . "shard") | nindent 14 }}
       ports:
         - {port: 6379}
+{{- end }}
+
+{{- if (.Values.forecast).enabled }}
+{{- include "kvstore.policy" (list . "forecast" "-forecast") }}
+    - from: {{- $clients }}
+    {{- $scrapers }}
+{{- end }}
+
+{{- /* KV events hold the tokens of prompts, and none of their ports asks for a token. */}}
+{{- if (.Values.bridge).enabled }}
+{{- include "kvstore.policy" (list . "bridge" "-bridge") }}
+    - from: {{- $clients }}
+    {{- $scrapers }}
+{{- end }}
+
+{{- if (.Values.events).enabled }}
+{{- include "kvstore.policy" (list . "events" "-events") }}
+    - from: {{- $clients }}
+{{- range $component, $_ := include "kvstore.models" . | fromYaml }}
+{{- include "kvstore.policy" (list $ $component (print "-" $component)) }}
+    - from: {{- $clients }}
+    - ports:
+        - {port: 8000}
+{{- end }}
 {{- end }}
 {{- end }}

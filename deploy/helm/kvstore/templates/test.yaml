@@ -1,26 +1,21 @@
+{{- define "kvstore.testSpec" }}
+automountServiceAccountToken: false
+restartPolicy: Never
+tolerations: {{ toJson .Values.tolerations }}
+containers:
+  - name: test
+    {{- include "kvstore.container" . | nindent 4 }}
+    command: [python3, -c, {{ .Files.Get "files/smoke.py" | quote }}]
+    args: [{{ include "kvstore.address" . | quote }}, "{{ int .Values.shards }}"]
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
+      limits: {memory: 256Mi}
+{{- end }}
+
+{{- $pod := include "kvstore.pod" (dict
+  "root" . "component" "test" "own" .Values.hooks "spec" (include "kvstore.testSpec" .) "tokens" (list "token")) | fromYaml }}
+{{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation" }}
 apiVersion: v1
 kind: Pod
-metadata: {{- include "kvstore.metadata" (list . "test" "-test") | nindent 2 }}
-  annotations:
-    helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation
-spec:
-  {{- include "kvstore.pod" . | nindent 2 }}
-  automountServiceAccountToken: false
-  restartPolicy: Never
-  tolerations: {{- toYaml .Values.tolerations | nindent 4 }}
-  containers:
-    - name: test
-      image: {{ include "kvstore.image" . | quote }}
-      imagePullPolicy: {{ .Values.image.pullPolicy }}
-      command: [python3, -c, {{ .Files.Get "files/smoke.py" | quote }}]
-      args: ["{{ include "kvstore.host" . }}:7400", "{{ int .Values.shards }}"]
-      env:
-        {{- include "kvstore.secretVariable" (list "KVSTORE_TOKEN" (include "kvstore.secret" .) "token") | nindent 8 }}
-        {{- include "kvstore.variables" (list . .Values.tls.mutual dict) | indent 8 }}
-      resources:
-        requests: {cpu: 100m, memory: 256Mi}
-        limits: {memory: 256Mi}
-      securityContext: {{- include "kvstore.confined" . | nindent 8 }}
-      volumeMounts: {{- include "kvstore.tlsMount" . | nindent 8 }}
-  volumes: {{- include "kvstore.tlsVolume" (list . .Values.tls.mutual) | nindent 4 }}
+metadata: {{- include "kvstore.metadata" (list . "test" "-test" $pod.metadata (dict "annotations" $hook)) | nindent 2 }}
+spec: {{- toYaml $pod.spec | nindent 2 }}

@@ -1,62 +1,93 @@
-{{- if .Values.vllm.enabled }}
-{{- $vllm := .Values.vllm }}
-{{- $labels := include "kvstore.labels" (list . "vllm") }}
+{{- /* Takes the root, and the values of one group of replicas. */ -}}
+{{- define "kvstore.vllmSpec" }}
+{{- $root := first . }}
+{{- $own := last . }}
+{{- $grace := dig "graceSeconds" 120 $own | int }}
+{{- $settings := dict "address" (include "kvstore.address" $root) "name" "$(POD_NAME)" }}
+{{- $flags := list (print "--shutdown-timeout=" $grace) }}
+{{- if ($root.Values.events).enabled }}
+{{- $_ := set $settings "events" (printf "%s-events.%s.svc:7500" (include "kvstore.name" $root) $root.Release.Namespace) }}
+{{- $events := dict
+  "enable_kv_cache_events" true
+  "endpoint" ($root.Values.events.endpoint | default "tcp://*:5557")
+  "topic" (print "kv@$(POD_IP):8000@" ($own.servedName | default $own.model)) }}
+{{- $flags = concat $flags (list "--kv-events-config" (toJson $events)) }}
+{{- end }}
+{{- with $own.servedName }}
+{{- $flags = append $flags (print "--served-model-name=" .) }}
+{{- end }}
 {{- $connector := dict
   "kv_connector" "KVStoreConnector"
   "kv_connector_module_path" "kvstore_vllm"
   "kv_role" "kv_both"
-  "kv_connector_extra_config" (dict "address" (print (include "kvstore.host" .) ":7400") "name" "$(POD_NAME)") }}
+  "kv_connector_extra_config" (mergeOverwrite $settings ($own.connector | default dict)) }}
+{{- $args := list $own.model "--port=8000" "--kv-transfer-config" (toJson $connector) }}
+{{- include "kvstore.hostNetwork" $root }}
+automountServiceAccountToken: false
+{{- with $own.serviceAccountName }}
+serviceAccountName: {{ quote . }}
+{{- end }}
+terminationGracePeriodSeconds: {{ add $grace 30 }}
+containers:
+  - name: vllm
+    image: {{ $own.image | quote }}
+    imagePullPolicy: {{ $root.Values.image.pullPolicy }}
+    command: [vllm, serve]
+    args: {{ concat $args $flags $own.args | toJson }}
+    env:
+      {{- include "kvstore.fieldVariable" (list "POD_NAME" "metadata.name") | nindent 6 }}
+      {{- include "kvstore.fieldVariable" (list "POD_IP" "status.podIP") | nindent 6 }}
+    ports:
+      - {name: http, containerPort: 8000}
+    readinessProbe:
+      httpGet: {path: /health, port: http}
+      timeoutSeconds: 5
+    # Requests still arrive until routers and Services have heard that the pod is going.
+    lifecycle:
+      preStop:
+        exec: {command: [sleep, "5"]}
+    volumeMounts:
+      - {name: shm, mountPath: /dev/shm}
+      {{- if $own.weights }}
+      - {name: weights, mountPath: /weights}
+      {{- end }}
+volumes:
+  # For vLLM's own workers. A shard's arena needs no volume.
+  - name: shm
+    emptyDir: {medium: Memory}
+  {{- with $own.weights }}
+  - {{ merge (dict "name" "weights") . | toJson }}
+  {{- end }}
+{{- end }}
+
+{{- range $component, $own := include "kvstore.models" . | fromYaml }}
+{{- $labels := include "kvstore.labels" (list $ $component) }}
+{{- $metadata := include "kvstore.metadata" (list $ $component (print "-" $component)) | nindent 2 }}
+---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "kvstore.metadata" (list . "vllm" "-vllm") | nindent 2 }}
+metadata: {{- $metadata }}
 spec:
-  replicas: {{ int $vllm.replicas }}
+  {{- if not $own.scaledExternally }}
+  replicas: {{ int $own.replicas }}
+  {{- end }}
   # A new replica needs the GPUs of an old one.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {{- $labels | nindent 6 }}
-  template:
-    metadata:
-      labels: {{- $labels | nindent 8 }}
-    spec:
-      {{- include "kvstore.pod" . | nindent 6 }}
-      {{- include "kvstore.placement" (list . $vllm) | nindent 6 }}
-      automountServiceAccountToken: false
-      containers:
-        - name: vllm
-          image: {{ $vllm.image | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [vllm, serve]
-          args: {{- concat (list $vllm.model "--port=8000" "--kv-transfer-config" (toJson $connector)) $vllm.args | toYaml | nindent 12 }}
-          envFrom: {{- toYaml $vllm.envFrom | nindent 12 }}
-          env:
-            - name: POD_NAME
-              valueFrom:
-                fieldRef: {fieldPath: metadata.name}
-            {{- include "kvstore.secretVariable" (list "KVSTORE_TOKEN" (include "kvstore.secret" .) "token") | nindent 12 }}
-            {{- include "kvstore.variables" (list . .Values.tls.mutual $vllm.env) | indent 12 }}
-          ports:
-            - {name: http, containerPort: 8000}
-          readinessProbe:
-            httpGet: {path: /health, port: http}
-            timeoutSeconds: 5
-          resources: {{- toYaml $vllm.resources | nindent 12 }}
-          securityContext: {{- toYaml $vllm.securityContext | nindent 12 }}
-          volumeMounts:
-            - {name: shm, mountPath: /dev/shm}
-            {{- include "kvstore.tlsMount" . | nindent 12 }}
-      volumes:
-        # For vLLM's own workers. A shard's arena needs no volume.
-        - name: shm
-          emptyDir: {medium: Memory}
-        {{- include "kvstore.tlsVolume" (list . .Values.tls.mutual) | nindent 8 }}
+  template: {{- include "kvstore.pod" (dict
+    "root" $ "component" $component "own" $own "spec" (include "kvstore.vllmSpec" (list $ $own))
+    "variables" (ternary dict (dict "HF_HOME" "/weights") (empty $own.weights))
+    "labels" (dict "kvstore/role" ($own.prefill | default false | ternary "prefill" "replicas"))
+    "tokens" (list "token")) | nindent 4 }}
 ---
 apiVersion: v1
 kind: Service
-metadata: {{- include "kvstore.metadata" (list . "vllm" "-vllm") | nindent 2 }}
+metadata: {{- $metadata }}
 spec:
   selector: {{- $labels | nindent 4 }}
   ports:
-    - {name: http, port: 8000}
+    {{- /* A mesh needs every Service of a port to agree on its protocol. See router.yaml. */}}
+    - {name: http, port: 8000{{ if ($.Values.router).enabled }}, appProtocol: tcp{{ end }}}
 {{- end }}
