@@ -99,6 +99,12 @@ def simulate(
         simulation = Simulation(requests, fleet, block_tokens, shards, checkpoints)
     except (OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None
+    if untimed := sum(request.at_s is None for request in requests):
+        click.echo(
+            f"{untimed:,} of {len(requests):,} requests have no timestamp that is a number, "
+            "so all are taken to come a second apart.",
+            err=True,
+        )
     all_policies = SHARD_POLICIES if checkpoint_blocks else POLICIES
     names = [policy] if policy else list(all_policies)
     block_bytes = block_tokens * token_bytes

@@ -20,7 +20,7 @@ TEMPLATE = """
 {{- raise_exception("no such role") }}{% endif %}
 {{- message.role }} {{ message.content }} {% for call in message.tool_calls or [] %}
 {{- call.function.arguments.colour }} {% endfor %}{% endfor %}
-{%- if add_generation_prompt %}assistant{% endif %}{% if enable_thinking %} one{% endif %}"""
+{%- if add_generation_prompt %}assistant{% endif %}{% if isDeep %} one{% endif %}"""
 NOON_S = 1_790_000_000
 
 
@@ -94,7 +94,9 @@ def test_a_trace_has_only_lengths_times_and_numbers_that_count_up(convert):
             "Request": {"Body": body},
             "@timestamp": f"2026-03-01T1{time}:00:0{time}+0{time}:00",
         },
-        lambda body, time: f"[2026-03-01 10:00:0{time},250] INFO {{main}} got {json.dumps(body)}",
+        lambda body, time: (
+            f"[2026-03-01 10:00:0{time},250] INFO {{main}} got {json.dumps(body)} in 3 ms"
+        ),
         lambda body, time: {
             "log": f"INFO {json.dumps(body)}\n",
             "time": str((NOON_S + time) * 1000),
@@ -136,7 +138,7 @@ def test_tools_their_calls_and_template_settings_reach_the_template(convert):
     body = {"messages": messages, "tools": [{"type": "function", "function": {"name": "two"}}]}
     words = "two system red blue assistant red tool green assistant one"
     records, _ = convert(
-        body | {"chat_template_kwargs": {"enable_thinking": True}},
+        body | {"chat_template_kwargs": {"isDeep": True}},
         {"prompt": words, "add_special_tokens": False},
     )
     assert chains(records) == [[1, 2, 3, 4, 5]] * 2
@@ -152,7 +154,7 @@ def test_a_template_that_loops_over_parts_gets_parts(convert, tmp_path):
 
 def test_what_is_left_out_is_counted(convert):
     image = chat([{"type": "image_url", "image_url": {"url": "data:,"}}])
-    lines = ["Started", {"body": {"input": "red"}}, image, json.dumps(FIRST)[:-9]]
+    lines = ["Started with {'port': 1}", {"body": {"input": "red"}}, image, json.dumps(FIRST)[:-9]]
     records, printed = convert(*lines, flags=["--skip-invalid"])
     assert len(records) == 1
     assert "tokens are not counted: 1." in printed
@@ -167,6 +169,7 @@ def test_what_is_left_out_is_counted(convert):
         ({"body": json.dumps(FIRST)[:-9]}, "not one JSON object"),
         (f"INFO {FIRST}", "not one JSON object"),
         ('{"prompt": "caf\udce9"}', "not one JSON object in UTF-8"),
+        (json.dumps(FIRST).encode("utf-16-le").decode(), "not UTF-8 text"),
         ([FIRST], "expected an object: the file is not an array"),
         (FIRST | {"timestamp": 61.5}, "timestamp is 61.5, which is no Unix time"),
         (FIRST | {"time": "01/02/2026"}, "time must be a Unix time or a date"),

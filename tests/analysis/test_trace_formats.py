@@ -129,3 +129,13 @@ def test_blocks_of_two_sizes_are_split_into_one_and_keep_their_hits(tmp_path):
 def test_a_record_that_cannot_be_understood_is_refused(tmp_path, record, cause):
     with pytest.raises(ValueError, match=cause):
         read_trace(saved(tmp_path, DYNAMO[0], record))
+
+
+@pytest.mark.parametrize(
+    "timing", [{"timestamp": "n/a"}, {"timestamp": None}, {"session_id": "A", "delay": 5}]
+)
+def test_simulate_says_when_one_line_costs_it_the_times_of_all(tmp_path, timing):
+    record = {"input_length": 600, "hash_ids": [1, 2], "session_id": "a"}
+    path = saved(tmp_path, record | {"timestamp": 0}, record | timing)
+    said = run("simulate", path, "--tier-blocks", 9, "--policy", "lru").stderr
+    assert "1 of 2 requests have no timestamp" in said

@@ -234,7 +234,9 @@ def test_the_gain_is_over_an_engine_with_its_own_cache():
     bursts = [burst(source, 256, each) for source, each in seconds.items()]
     cells = cells_of([*bursts, burst("recompute", 128, 2), burst("memory", 128, 1)], 1)
     conclusion = conclude(cells, DEPLOYMENT, Assumptions(None, 3.6, 10.5))
-    assert conclusion.verdict.endswith("4.00 times as fast as today: in 1.75 s instead of 7.00 s.")
+    assert conclusion.verdict.endswith(
+        "4.00 times as fast as today: on average in 1.75 s instead of 7.00 s."
+    )
     said = " ".join(conclusion.points.values())
     assert "least gain over today was 1.75x, for 128 tokens" in said
     assert "serve 25% of the prompts that come back, as it would on 4 servers" in said

@@ -24,6 +24,7 @@ _TIMES = (
 _EARLIEST_S, _LATEST_S = 10**9, 10**10
 _DATE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?")
 _OBJECT_START = re.compile(r"""\{\s*["']""")
+_REQUEST_FIELD = re.compile(r"""["'](messages|prompt)\\*["']\s*:""", re.IGNORECASE)
 
 
 class LoggedRequest(NamedTuple):
@@ -36,6 +37,8 @@ class LoggedRequest(NamedTuple):
 
 def find_request(line: str, time_unit: str | None = None) -> LoggedRequest | None:
     """Returns None if the line has no chat or completion, and raises ValueError if it is broken."""
+    if "\0" in line.strip("\0"):
+        raise ValueError("not UTF-8 text, as it has NUL bytes")
     prefix, text = _split_prefix(line)
     if not text:
         return None
@@ -52,7 +55,10 @@ def _split_prefix(line: str) -> tuple[str, str]:
     if line.strip() in ("{", "[") or line.lstrip().removeprefix("[").lstrip().startswith("{"):
         return "", line
     start = _OBJECT_START.search(line)
-    return (line[: start.start()], line[start.start() :]) if start else (line, "")
+    # A logger's other lines may have braces too, around anything.
+    if not (start and _REQUEST_FIELD.search(line)):
+        return line, ""
+    return line[: start.start()], line[start.start() : line.rfind("}") + 1] or line
 
 
 def _objects_within(fields: dict[str, Any], depth: int) -> Iterator[dict[str, Any]]:
@@ -62,7 +68,7 @@ def _objects_within(fields: dict[str, Any], depth: int) -> Iterator[dict[str, An
         value = fields.get(name)
         if not isinstance(value, str):
             inner = fields_of(value)
-        elif '"messages"' in value or '"prompt"' in value:
+        elif _REQUEST_FIELD.search(value):
             inner = parse_object(_split_prefix(value)[1] or value)
         else:
             inner = {}

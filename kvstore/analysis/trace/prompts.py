@@ -64,7 +64,9 @@ class PromptTokenizer:
         tools = [_tool(each) for each in _objects(body, "tools")] or None
         settings = {name: body[name] for name in _TEMPLATE_FIELDS if name in body}
         settings["add_generation_prompt"] = _flag(body, "add_generation_prompt", True)
-        own = fields_of(body.get("chat_template_kwargs"))
+        given = body.get("chat_template_kwargs")
+        # A template's variables may have capitals, so their names also go in as they are.
+        own = fields_of(given) | given if isinstance(given, dict) else {}
         if "reasoning_effort" in body:
             own.setdefault("enable_thinking", body["reasoning_effort"] != "none")
         settings |= {name: each for name, each in own.items() if name not in _NOT_FOR_TEMPLATES}

@@ -114,9 +114,9 @@ def _verdict(gain: Gain) -> str:
     if gain.speedup >= _CLEAR_GAIN:
         return (
             f"With kvstore, {subject} gets its first token {figure(gain.speedup)} times as fast "
-            f"as today: in {times}."
+            f"as today: on average in {times}."
         )
-    return f"kvstore would not pay here: {subject} gets its first token in {times}."
+    return f"kvstore would not pay here: {subject} gets its first token on average in {times}."
 
 
 def _gain(gain: Gain, gains: list[Gain]) -> str:

@@ -23,7 +23,8 @@ class Shards:
         self._log = folder / "shards.log"
         self._cluster = stack.enter_context(LocalCluster()) if redis_program() else None
         count = 2 if self._cluster else 1
-        self._memory_bytes = max(3 * round_bytes // (2 * count), _LEAST_MEMORY_BYTES)
+        # A document lies whole on one shard, which may get most of a round.
+        self._memory_bytes = max(3 * round_bytes // 2, _LEAST_MEMORY_BYTES)
         self._tier_bytes = max(4 * round_bytes, _LEAST_TIER_BYTES)
         (folder / "backing").mkdir()
         self._start(["127.0.0.1:0"] * count)
