@@ -11,6 +11,7 @@ import pytest
 import trustme
 import urllib3
 import wired_engine
+import yaml
 from containers import CHART, GATEWAY, REPOSITORY, run
 from control_plane import GPU_NODES, REGION, ZONES, ControlPlane
 from kubelet import Kubelet
@@ -211,6 +212,36 @@ def test_the_rdma_values_make_pods_that_wait_for_a_device(kubelet):
         return sum("Insufficient rdma/" in json.dumps(pod["status"]) for pod in pods)
 
     release.wait(lambda: waiting() == 2)
+
+
+def test_secrets_are_made_once_and_a_new_name_gets_a_new_certificate(kubelet):
+    release = Release(kubelet, "secrets", "restricted")
+    unplaced = "--set=nodeSelector.none=such,redis.url=redis://r,tls.enabled=true"
+    release.helm("install", SMALL, unplaced)
+    tokens, certificate = release.secrets()
+    assert len(set(tokens.values())) == 3
+
+    # Argo CD renders the chart without the cluster, so there the hook runs at every sync.
+    path = f"/api/v1/namespaces/secrets/secrets/{NAME}"
+    release.call("PATCH", path, {"metadata": {"annotations": None}})
+    only = "--show-only=templates/secrets.yaml"
+    hook = list(yaml.safe_load_all(release.helm("template", CHART, unplaced, only)))
+    collections = [
+        f"/{'apis' if '/' in each['apiVersion'] else 'api'}/{each['apiVersion']}"
+        f"/namespaces/secrets/{each['kind'].lower()}s"
+        for each in hook
+    ]
+    for collection, each in zip(collections, hook, strict=True):
+        release.call("POST", collection, each)
+    release.wait(
+        lambda: release.get("api/v1", f"pods/{NAME}-secrets")["status"]["phase"] == "Succeeded"
+    )
+    assert release.secrets() == [tokens, certificate]
+    assert "Prune=false" in release.call("GET", path)["metadata"]["annotations"].values()
+
+    release.upgrade("tls.name=other.example")
+    assert release.secrets()[0] == tokens
+    assert release.secrets()[1]["tls.key"] != certificate["tls.key"]
 
 
 @pytest.fixture

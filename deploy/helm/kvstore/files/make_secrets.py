@@ -59,11 +59,16 @@ for metadata in json.loads(sys.argv[1]):
     collection = f"/api/v1/namespaces/{metadata['namespace']}/secrets"
     tls_name = annotations.get(TLS_NAME)
     found = call("GET", f"{collection}/{name}")
-    if found and found["metadata"].get("annotations", {}).get(TLS_NAME) == tls_name:
+    marks = found["metadata"].setdefault("annotations", {}) if found else {}
+    if found and marks.get(TLS_NAME) == tls_name:
+        # It may be from a manifest of release 0.1.0.
+        if not KEEP.items() <= marks.items():
+            marks |= KEEP
+            call("PUT", f"{collection}/{name}", found)
         print(f"kept {name}")
         continue
     # A secret that someone else has made under this name is not ours to replace.
-    if found and TLS_NAME not in found["metadata"].get("annotations", {}):
+    if found and TLS_NAME not in marks:
         sys.exit(f"the secret {name} exists: delete it, or name it in tls.existingSecret")
     secret = {"metadata": metadata | {"annotations": annotations | KEEP}}
     if tls_name:
