@@ -2,7 +2,7 @@
 name: kvstore
 
 x-shard: &shard
-  build: {context: .., dockerfile: deploy/Dockerfile}
+  build: &build {context: .., dockerfile: deploy/Dockerfile}
   environment:
     KVSTORE_TOKEN: ${KVSTORE_TOKEN:?set it to a secret of your choice, which clients will show}
     KVSTORE_ADMIN_TOKEN: ${KVSTORE_ADMIN_TOKEN:-}
@@ -28,6 +28,14 @@ services:
   shard-3:
     <<: *shard
     volumes: [disk-3:/data]
+  forecast:
+    build: *build
+    command: [forecast, "shard-1:7400", --metrics, "0.0.0.0:9400"]
+    environment:
+      KVSTORE_TOKEN: ${KVSTORE_TOKEN}
+    read_only: true
+    cap_drop: [ALL]
+    restart: unless-stopped
   redis:
     image: redis:7.2
     command: [redis-server, --save, "", --protected-mode, "no"]
@@ -67,6 +75,9 @@ configs:
         - job_name: kvstore
           static_configs:
             - targets: ["shard-1:9400", "shard-2:9400", "shard-3:9400"]
+        - job_name: kvstore-forecast
+          static_configs:
+            - targets: ["forecast:9400"]
   datasource:
     content: |
       apiVersion: 1

@@ -30,6 +30,7 @@ class Key(bytes):
 
     run: int
     end_token: int
+    block_tokens: int
     model: str
     salt: int
 
@@ -121,7 +122,13 @@ class Namespace:
             if end_token >= run_start:
                 run, run_start = run_named_by(key), next_run_start(end_token + 1)
             end_token += self.block_tokens
-            key.__dict__ = {"run": run, "end_token": end_token, "model": self.model, "salt": tag}
+            key.__dict__ = {
+                "run": run,
+                "end_token": end_token,
+                "block_tokens": self.block_tokens,
+                "model": self.model,
+                "salt": tag,
+            }
             keys.append(key)
         return keys
 

@@ -206,7 +206,7 @@ class PrefixCache:
         keys = identity.space.keys(_only_sequence(input_ids)[: cache.get_seq_length()], salt)
         if keys and not layout.describes(cache):
             raise ValueError(f"the cache is not one sequence in this model's layout, {layout.name}")
-        if (first := self._client.lookup(keys, deadline_s=wait_s)) == len(keys):
+        if (first := self._client.lookup(keys, deadline_s=wait_s, is_prompt=False)) == len(keys):
             return 0
 
         def gather(positions: Numbers, blocks: torch.Tensor) -> None:

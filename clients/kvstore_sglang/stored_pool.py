@@ -33,7 +33,8 @@ class StoredPool:
             return len(page_hashes)
         hit_pages = 0
         for batch in self._batches(page_hashes):
-            pages = self._client.lookup(self.keys(batch)) // self.parts_per_page
+            # SGLang asks only about what follows its own cache, which is no whole prompt.
+            pages = self._client.lookup(self.keys(batch), is_prompt=False) // self.parts_per_page
             hit_pages += pages
             if pages < len(batch):
                 break

@@ -5,9 +5,12 @@ import time
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 
+from vllm.v1.request import Request
+
 import kvstore
 from kvstore.engine.cost_model import UNWEIGHED_SLACK_S, LoadCostModel
 from kvstore.engine.runs import TransferResult
+from kvstore_vllm.accounts import Account, Admission
 from kvstore_vllm.context import Context
 from kvstore_vllm.lookups import Found, Lookups, Prefix
 from kvstore_vllm.messages import Load, Span
@@ -82,13 +85,34 @@ class LoadPlanner:
             return self._fall_back(load, "unshared")
         return self._weigh(load, found) if state.may_load else 0
 
-    def admit(self, load: LoadProgress, tokens: int) -> None:
+    def admit(self, load: LoadProgress, tokens: int) -> Admission:
         """vLLM has given the request its pages, and expects `tokens` to be loaded into them."""
+        admission = Admission(load.local_tokens, load.prefix.found, load.fallback)
+        if not load.prefix.state.may_load:
+            admission.fallback = "unshared"
         if load.fallback:
             self._context.counts.add("fallbacks", cause=load.fallback)
             load.fallback = None
         if tokens:
-            self._start(load, tokens)
+            self._start(load, tokens, admission)
+        return admission
+
+    def account(self, request: Request, admission: Admission) -> Account:
+        tokens = request.num_prompt_tokens
+        return admission.account(
+            tokens, self._groups.block_tokens, self._reach_tokens(tokens, tokens)
+        )
+
+    def checkpoint_bytes(self, prefix: Prefix, blocks: int) -> int:
+        """The stored size of the checkpoint that follows so many blocks."""
+        context = self._context
+        if not (self._groups.checkpointed and blocks):
+            return 0
+        checkpoint = context.checkpoints.at(prefix.state.request, prefix.keys(), blocks)
+        return sum(
+            len(context.checkpoints.keys(checkpoint, g)) * context.space.block_bytes(g.index)
+            for g in self._groups.checkpointed
+        )
 
     def _reach_tokens(self, stored_tokens: int, request_tokens: int) -> int:
         """Where a request would continue if the tier had its first `stored_tokens`."""
@@ -125,11 +149,7 @@ class LoadPlanner:
         if not groups.chained:
             return groups.block_tokens
         blocks = (load.local_tokens + tokens) // groups.block_tokens
-        checkpoint = context.checkpoints.at(load.prefix.state.request, load.prefix.keys(), blocks)
-        checkpoint_bytes = sum(
-            len(context.checkpoints.keys(checkpoint, g)) * context.space.block_bytes(g.index)
-            for g in groups.checkpointed
-        )
+        checkpoint_bytes = self.checkpoint_bytes(load.prefix, blocks)
         return tokens + checkpoint_bytes * groups.block_tokens // context.block_bytes
 
     def _fall_back(self, load: LoadProgress, cause: str) -> int:
@@ -155,7 +175,7 @@ class LoadPlanner:
             self._lookups.look_up(prefix)
         return True
 
-    def _start(self, load: LoadProgress, tokens: int) -> None:
+    def _start(self, load: LoadProgress, tokens: int, admission: Admission) -> None:
         context, groups, prefix = self._context, self._groups, load.prefix
         request, keys = prefix.state.request, prefix.keys()
         first, kept_tokens = divmod(load.local_tokens, groups.block_tokens)
@@ -179,6 +199,9 @@ class LoadPlanner:
                 loaded, result.seconds, slow, size_tokens * loaded // tokens
             )
             load.loaded_tokens += loaded
+            # Only a dense model can continue from a load that ended short.
+            admission.loaded_tokens = loaded if groups.is_dense or not result.shortfall else 0
+            admission.fallback = result.shortfall
             counts = context.counts
             counts.add("hit_tokens", loaded)
             counts.add("loaded_bytes", result.blocks * context.block_bytes)

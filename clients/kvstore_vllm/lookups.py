@@ -7,11 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
+import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 import kvstore
+from kvstore import TokenCause
 from kvstore.keys import part_keys
+from kvstore.wire.packed import leading
 from kvstore_vllm import identity
 from kvstore_vllm.adapters import Adapters
 from kvstore_vllm.checkpoints import Checkpoint, Checkpoints
@@ -53,6 +56,12 @@ class Found:
     blocks: int = 0
     chain_blocks: int = 0
     round_trip_s: float = 0.0
+    # A `TokenCause` for each block of the chain.
+    causes: bytes = b""
+
+    def cause_of(self, block: int) -> TokenCause | None:
+        """None for a block that cannot be shared."""
+        return TokenCause(self.causes[block]) if block < len(self.causes) else None
 
 
 @dataclass(eq=False)
@@ -123,7 +132,7 @@ class Lookups:
         For a model with checkpoints it asks the tier, so the scheduler's thread must not call it.
         """
         blocks, checkpoint = len(keys), []
-        if self._groups.checkpointed and (blocks := self._last_checkpoint(prefix, keys)):
+        if self._groups.checkpointed and (blocks := self._last_checkpoint(prefix, keys)[0]):
             place = self._checkpoints.at(prefix.state.request, keys, blocks)
             for group in self._groups.checkpointed:
                 own = self._checkpoints.keys(place, group)
@@ -151,34 +160,48 @@ class Lookups:
         first = len(list(takewhile(held.__contains__, keys)))
         parts = prefix.space.parts(self._groups.chained)
         pieces = part_keys(keys[first:], parts)
-        started = time.monotonic()
-        chain_blocks = first + self._client.lookup(pieces) // len(parts) if parts else len(keys)
-        round_trip_s = time.monotonic() - started
-        if not self._groups.checkpointed:
-            return Found(chain_blocks, chain_blocks, round_trip_s)
-        reusable = self._groups.reusable_blocks(prefix.state.request.num_tokens)
-        blocks = self._last_checkpoint(prefix, keys[: min(chain_blocks, reusable)])
-        return Found(blocks, chain_blocks if parts else blocks, round_trip_s)
+        # If the engine lacks one of its blocks after all, it has evicted that since.
+        causes = np.full(len(keys), TokenCause.EVICTED, np.uint8)
+        started, chain_blocks = time.monotonic(), len(keys)
+        if parts:
+            causes[first:] = self._client.explain(pieces).reshape(-1, len(parts)).max(axis=1)
+            chain_blocks = first + leading(causes[first:] < TokenCause.NEW)
+        round_trip_s, blocks = time.monotonic() - started, chain_blocks
+        if self._groups.checkpointed:
+            reusable = self._groups.reusable_blocks(prefix.state.request.num_tokens)
+            blocks, tier = self._last_checkpoint(prefix, keys[: min(chain_blocks, reusable)])
+            if not parts:  # The checkpoint is all that such a model stores.
+                chain_blocks, causes[:blocks], causes[blocks:] = blocks, tier, TokenCause.NEW
+        if earlier := prefix.found:
+            # The earlier lookup has fetched blocks into memory, and they count where they were.
+            before = np.frombuffer(earlier.causes, np.uint8)[:chain_blocks]
+            was_stored = np.flatnonzero(before < TokenCause.NEW)
+            causes[was_stored] = np.maximum(causes[was_stored], before[was_stored])
+        return Found(blocks, chain_blocks, round_trip_s, causes.tobytes())
 
-    def _last_checkpoint(self, prefix: Prefix, keys: list[bytes]) -> int:
-        """Asks about one piece at every block, and then about all pieces of the latest found."""
+    def _last_checkpoint(self, prefix: Prefix, keys: list[bytes]) -> tuple[int, int]:
+        """Returns the blocks before the latest whole checkpoint, and the cause of a hit on that.
+
+        It asks about one piece at every block, and then about all pieces of the latest found.
+        """
         request = prefix.state.request
         places = {n: self._checkpoints.at(request, keys, n) for n in range(len(keys), 0, -1)}
         first_pieces = {n: self._first_piece(prefix.space, place) for n, place in places.items()}
         asked = list(filter(None, first_pieces.values()))
         if not places or (present := self._client.present(asked, by_key_too=False)) is None:
-            return 0
+            return 0, TokenCause.NEW
         absent = {piece for piece, is_there in zip(asked, present, strict=True) if not is_there}
         candidates = (n for n, piece in first_pieces.items() if piece not in absent)
         for blocks in islice(candidates, _CHECKPOINT_TRIES):
+            worst: int = TokenCause.MEMORY
             for group in self._groups.checkpointed:
                 block_keys = self._checkpoints.keys(places[blocks], group)
                 pieces = part_keys(block_keys, prefix.space.parts([group]))
-                if pieces and self._client.lookup(pieces) < len(pieces):
-                    break
-            else:
-                return blocks
-        return 0
+                if pieces and worst < TokenCause.NEW:
+                    worst = int(self._client.explain(pieces).max(initial=worst))
+            if worst < TokenCause.NEW:
+                return blocks, worst
+        return 0, TokenCause.NEW
 
     def _first_piece(self, space: KeySpace, checkpoint: Checkpoint) -> bytes | None:
         for group in self._groups.checkpointed:

@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from kvstore import TokenCause
 from kvstore_vllm.settings import Settings
 
 _TOTALS = {
@@ -27,6 +28,10 @@ _TOTALS = {
     "time_lost_seconds": "Estimated time by which loads were slower than prefill.",
 }
 _BY_CAUSE = {
+    "prompt_tokens": (
+        "Prompt tokens of finished requests, by where their KV came from or why it was computed.",
+        tuple(cause.label for cause in TokenCause),
+    ),
     "fallbacks": (
         "Requests that computed what kvstore had or might have had.",
         (

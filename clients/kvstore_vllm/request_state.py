@@ -24,6 +24,7 @@ class RequestState:
     # Set for a request from `kvstore verify`.
     probe: Probe | None
     hints: Hints
+    wants_account: bool
     arrived_at: float = field(default_factory=time.monotonic)
 
     @classmethod
@@ -42,6 +43,7 @@ class RequestState:
             hands_over=_asks(request, "do_remote_decode") and not has_siblings,
             probe=probe,
             hints=hints,
+            wants_account=_asks(request, "kvstore_explain"),
         )
 
     @property

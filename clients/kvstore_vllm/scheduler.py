@@ -14,6 +14,7 @@ from vllm.v1.request import Request, RequestStatus
 import kvstore
 from kvstore.engine import probes
 from kvstore.engine.cost_model import LoadCostModel
+from kvstore_vllm.accounts import Account, Admission, add_span, labelled
 from kvstore_vllm.checkpoint_saves import CheckpointSaves
 from kvstore_vllm.checkpoints import Checkpoints
 from kvstore_vllm.context import Context
@@ -47,6 +48,9 @@ class _Followed:
     # When it began to wait for the pages that it will overwrite to be saved.
     waits_for_room_since: float | None = None
     is_pinned: bool = False
+    # What the engine's own cache supplies, until `admission` has it.
+    local_tokens: int = 0
+    admission: Admission | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,7 @@ class SchedulerSide:
         if self._sharing.is_asking:
             return None
         followed = self._requests[request.request_id]
+        followed.local_tokens = local_tokens
         self._begin_lookup(followed)
         if not (planners := self._planners) or not (load := followed.load):
             return 0
@@ -146,9 +151,12 @@ class SchedulerSide:
         if (planners := self._planners) and (load := followed.load):
             if followed.state.may_save:
                 planners.saves.admit(load.prefix, load.local_tokens, load_tokens)
-            planners.loads.admit(load, load_tokens)
-        elif first_time and followed.state.may_load:
-            self._counts.add("fallbacks", cause="unshared")
+            admission = planners.loads.admit(load, load_tokens)
+        else:
+            admission = Admission(followed.local_tokens)
+            if first_time and followed.state.may_load:
+                self._counts.add("fallbacks", cause="unshared")
+        followed.admission = followed.admission or admission
 
     def plan(self, step: SchedulerOutput) -> Plan:
         prefilling = False
@@ -211,6 +219,10 @@ class SchedulerSide:
             self._report_pace()
 
         answer: dict[str, Any] = {}
+        if followed.admission:
+            account = self._account(followed, followed.admission)
+            if state.wants_account:
+                answer["kvstore_account"] = labelled(account)
         if state.hands_over:
             answer["do_remote_prefill"] = on_its_way
         if state.probe:
@@ -233,6 +245,33 @@ class SchedulerSide:
         if self._planners:
             self._planners.replica.close()
         self._client.close()
+
+    def _account(self, followed: _Followed, admission: Admission) -> Account:
+        """Tells the metrics, the tier and any tracer of a finished request's tokens."""
+        request, prompt_tokens = followed.state.request, followed.state.request.num_prompt_tokens
+        if planners := self._planners:
+            account = planners.loads.account(request, admission)
+            keys, checkpoint_bytes, engine_blocks = [], 0, 0
+            if load := followed.load:
+                keys = load.prefix.storable_keys()
+                checkpoint_bytes = planners.loads.checkpoint_bytes(load.prefix, len(keys))
+            if self._config.cache_config.enable_prefix_caching and not self._groups.checkpointed:
+                block_pages = sum(group.block_pages for group in self._groups.chained)
+                engine_blocks = self._manager.block_pool.num_gpu_blocks // block_pages
+            planners.replica.account(
+                keys,
+                account,
+                answer_tokens=request.num_output_tokens,
+                engine_blocks=engine_blocks,
+                checkpoint_bytes=checkpoint_bytes,
+            )
+        else:
+            account = admission.account(prompt_tokens, self._groups.block_tokens, prompt_tokens)
+        for label, tokens in labelled(account).items():
+            self._counts.add("prompt_tokens", tokens, label)
+        if self._config.observability_config.otlp_traces_endpoint:
+            add_span(request, admission, account, self._replica_name)
+        return account
 
     def _change_key_space(self) -> None:
         """A request that is running goes without the tier from here on."""

@@ -2,6 +2,12 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvstore.base.units import format_size
+
+if TYPE_CHECKING:
+    from kvstore.analysis.forecast.curves import Forecast
 
 _SHARES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 _SUFFIXES = (".svg", ".png", ".pdf")
@@ -42,4 +48,28 @@ def draw(
     in_bytes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.grid(alpha=0.3)
     axes.legend()
+    figure.savefig(path)
+
+
+def draw_forecast(forecast: "Forecast", path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True)
+    for axes, name, points, real_bytes in (
+        (left, "Memory", forecast.memory, forecast.memory_bytes),
+        (right, "Disk", forecast.disk, forecast.disk_bytes),
+    ):
+        sizes = [point.bytes for point in points]
+        axes.plot(sizes, [point.hit_rate for point in points], marker="o", label="forecast")
+        if real_bytes:
+            axes.plot(real_bytes, forecast.measured_hit_rate, "kx", markersize=9, label="measured")
+        axes.set(xscale="log", xlabel=name, ylim=(0, 1))
+        axes.set_xticks(sizes, map(format_size, sizes))
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+    left.set_ylabel("Token hit rate")
+    left.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    left.legend()
     figure.savefig(path)

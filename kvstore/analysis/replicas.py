@@ -17,6 +17,8 @@ class Fleet(NamedTuple):
     replicas: int = 1
     replica_blocks: int = 0
     router: str = "kv"
+    # The replica of each request, if a real router has chosen them already.
+    routes: Sequence[int] = ()
 
 
 class Step(NamedTuple):
@@ -43,7 +45,10 @@ def play(trace: Sequence[Request], fleet: Fleet) -> Iterator[Step]:
         if not fleet.replica_blocks:
             yield Step(tokens, chain, 0, 0, [], at_s, answer_tokens)
             continue
-        replica = _follow_prefix(caches, chain) if fleet.router == "kv" else turn % len(caches)
+        if fleet.routes:
+            replica = fleet.routes[turn]
+        else:
+            replica = _follow_prefix(caches, chain) if fleet.router == "kv" else turn % len(caches)
         cache = caches[replica]
         local_blocks = leading(chain, cache)
         yield Step(tokens, chain, replica, local_blocks, cache.store(chain), at_s, answer_tokens)

@@ -57,6 +57,13 @@ class Simulation:
         self.runs = runs_of_blocks(chains, block_tokens)
         self._block_tokens = block_tokens
         self._replicas_cache = fleet.replica_blocks > 0
+        # These leading steps fill the tier, and are left out of the hit rate.
+        self.warm_up_steps = 0
+
+    @property
+    def largest_tier_blocks(self) -> int:
+        """No tier would store more, even with a checkpoint after every block."""
+        return self.distinct_blocks * (1 + self._checkpoints.blocks)
 
     def run(self, policy: str, tier_blocks: int) -> Outcome:
         """Only the shard's own policies can store checkpoints. They and ARC are sharded."""
@@ -85,8 +92,9 @@ class Simulation:
             return dict(zip(runs, processes.map(_run_inherited, runs), strict=True))
 
     def run_on(self, tier: Tier) -> Outcome:
-        hits = sum(min(step.tokens, self._block_tokens * tier.serve(step)) for step in self.steps)
-        return Outcome(hits / sum(step.tokens for step in self.steps), tier.written_blocks)
+        hits = [min(step.tokens, self._block_tokens * tier.serve(step)) for step in self.steps]
+        tokens = sum(step.tokens for step in self.steps[self.warm_up_steps :])
+        return Outcome(sum(hits[self.warm_up_steps :]) / tokens, tier.written_blocks)
 
 
 # A forked process has the simulation already, where sending it would take longer than some runs.

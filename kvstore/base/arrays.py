@@ -22,6 +22,16 @@ Runs = NDArray[np.uint32]
 _MAX_COPIED_ROWS = 1 << 16
 _RESERVED_ROWS = 4 * MAX_BLOCKS
 _MAP_NORESERVE = 0x4000  # Python names it only from 3.13 on.
+_ODD_FACTORS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
+_HALF_BITS = np.uint64(32)
+
+
+def hashes_of(keys: bytes) -> NDArray[np.uint64]:
+    """Returns 64 bits for each key, which are evenly spread even if the keys are not."""
+    halves = np.frombuffer(keys, "<u8").reshape(-1, 2)
+    mixed = (halves ^ halves >> _HALF_BITS) @ _ODD_FACTORS
+    hashes: NDArray[np.uint64] = mixed ^ mixed >> _HALF_BITS
+    return hashes
 
 
 def widened(column: np.ndarray, index: int) -> np.ndarray:

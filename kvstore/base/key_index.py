@@ -93,6 +93,9 @@ class KeyIndex:
     def keys_of(self, slots: Numbers) -> bytes:
         return self.key_by_slot[slots].tobytes()
 
+    def is_published(self, slots: Numbers) -> Flags:
+        return self._published_by_slot[slots]
+
     def published_slots(self, among: slice = slice(0, None)) -> Numbers:
         first: int = among.start
         return self._published_by_slot[among].nonzero()[0] + first

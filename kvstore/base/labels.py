@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from kvstore.base.arrays import Flags
+from kvstore.base.departures import Departures
+from kvstore.base.token_causes import TokenCause
 
 # A label's high bits are milliseconds since 1970, and its low bits are a hash of the model's name.
 # Two models with the same hash are purged together.
@@ -89,7 +91,10 @@ class Retention:
     place.
     """
 
-    def __init__(self, ttl_s: float | None = None, clock: Clock | None = None) -> None:
+    def __init__(
+        self, ttl_s: float | None = None, clock: Clock | None = None, arena_bytes: int = 0
+    ) -> None:
+        self.departures = Departures(arena_bytes)
         self.ttl_s = ttl_s
         self.clock = clock or Clock()
         self._until_ms_by_model: dict[int, int] = {}
@@ -113,7 +118,7 @@ class Retention:
     @property
     def must_hide(self) -> bool:
         """Whether the tiers may list dead blocks that must not be served until the next sweep."""
-        return self.has_expiring or self.purges != self.swept_purges
+        return self.has_expiring or self.has_unswept
 
     def purge(self, model: int, until_ms: int, salt: int = 0) -> bool:
         """Purges the blocks of a salt, or else of a model, that were stored up to `until_ms`.
@@ -155,6 +160,15 @@ class Retention:
             self.has_expiring = True
         if len(self.seen_models) < _MAX_SEEN_MODELS:
             self.seen_models.update([label & _MODEL_MASK for label in labels])
+
+    def note_gone(self, keys: bytes, marks: Marks) -> None:
+        """Must be told of all blocks that leave a tier, or that it hides."""
+        if not self.may_be_dead:
+            return self.departures.note(keys, TokenCause.EVICTED)
+        causes = np.full(len(marks), TokenCause.EVICTED, np.uint8)
+        causes[self.is_dead(marks)] = TokenCause.EXPIRED
+        causes[self.is_purged(marks)] = TokenCause.PURGED
+        return self.departures.note(keys, causes)
 
     def is_purged(self, marks: Marks) -> Flags:
         labels, purged = marks["label"], np.zeros(len(marks), np.bool_)

@@ -26,6 +26,7 @@ _OPTIONS = [
     option("--tls-name", metavar="NAME", help="What the shards' certificates are for."),
     json_option,
 ]
+tenant_option = click.option("--tenant", help="Whose traffic, if the token shows several tenants.")
 
 
 def with_credentials(command: Callable[..., None]) -> Callable[..., None]:

@@ -4,13 +4,16 @@ import json
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from typing import Any
 
 import click
 
+from kvstore.analysis.model_usage import tokens_by_cause, usage_by_model
 from kvstore.base.printable import printable
 from kvstore.base.units import format_duration, format_size
 from kvstore.cli.columns import align, labelled, wrap
+from kvstore.cli.model_rows import cause_texts, model_lines
 from kvstore.cli.remote import calling, plain, with_credentials
 from kvstore.client.inspection import SHARDS_AT_ONCE, Peer, ask_peers, check_transport
 from kvstore.wire import shard_pb2 as pb
@@ -28,6 +31,8 @@ def status(address: Address, credentials: Credentials, as_json: bool) -> None:
     peers = ask_peers(reply.cluster, credentials)
     up = [Address.parse(each.address) for each, _, answer in peers if answer]
     paths = _find_paths([address, *up], credentials)
+    others = [answer for each, _, answer in peers if answer and each.id != reply.cluster.id]
+    models = usage_by_model([reply, *others])
     if as_json:
         shards: list[dict[str, Any]] = [
             {"id": each.id, "address": each.address, "zone": each.zone, "state": state}
@@ -38,10 +43,14 @@ def status(address: Address, credentials: Credentials, as_json: bool) -> None:
             for name in ("live", "down"):
                 shard.get("cluster", {}).pop(name, None)
         asked = {"address": str(address), "transport": paths[str(address)]}
-        click.echo(json.dumps(asked | plain(reply) | {"shards": shards}, indent=2))
+        whole = {"shards": shards, "usage_by_model": list(map(asdict, models))}
+        click.echo(json.dumps(asked | plain(reply) | whole, indent=2))
     else:
         width = shutil.get_terminal_size().columns
         lines = list(labelled(_summary(address, reply, paths[str(address)]), width))
+        if models:
+            causes = cause_texts(tokens_by_cause(each.tokens_by_cause for each in models))
+            lines += ["", *model_lines(models, width), *labelled(causes, width)]
         if peers:
             lines += ["", *_cluster_lines(peers, paths, width)]
         click.echo("\n".join(lines))

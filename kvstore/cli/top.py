@@ -3,6 +3,7 @@
 import logging
 import os
 import select
+import shutil
 import signal
 import sys
 import termios
@@ -16,6 +17,7 @@ import click
 
 from kvstore.base.printable import printable
 from kvstore.base.units import format_duration, format_size, parse_duration
+from kvstore.cli.model_rows import cause_texts, model_lines
 from kvstore.cli.options import option, show
 from kvstore.cli.remote import calling, with_credentials
 from kvstore.cli.top_sample import Level, Sample, Sampler
@@ -93,6 +95,7 @@ def _view(sample: Sample) -> "RenderableType":
     from rich import box
     from rich.console import Group
     from rich.table import Column, Table
+    from rich.text import Text
 
     def table(names: list[str], *figures: str) -> Table:
         columns = [Column(name, overflow="fold") for name in names]
@@ -121,7 +124,13 @@ def _view(sample: Sample) -> "RenderableType":
             figures += _rates(memory)
         style = "red" if not memory else None if shard.state == "up" else "yellow"
         shards.add_row(printable(shard.id), shard.state, *figures, style=style)
-    return Group(summary, "", tiers, "", shards) if sample.tiers else Group(summary, "", shards)
+    parts: list[RenderableType] = [summary, ""]
+    if sample.models:
+        lines = model_lines(sample.models, shutil.get_terminal_size().columns)
+        parts += [*map(Text.from_ansi, lines), ""]
+    if sample.tiers:
+        parts += [tiers, ""]
+    return Group(*parts, shards)
 
 
 def _summary(sample: Sample) -> dict[str, str]:
@@ -138,6 +147,7 @@ def _summary(sample: Sample) -> dict[str, str]:
         "Replicas": f"{sample.replicas:,}{queued}",
         "Hit rate": f"{_percent(sample.hit_rate)} of {sample.lookup_blocks_per_s:,.0f} blocks a "
         f"second, {_percent(sample.hit_rate_since_start)} since the start",
+        **cause_texts(sample.tokens_by_cause),
         "Time saved": time_saved,
     }
 

@@ -8,6 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
+from kvstore.analysis.model_usage import ModelUsage, models_of, tokens_by_cause, usage_by_model
 from kvstore.base.arrays import Numbers
 from kvstore.client.cluster_view import ClusterView
 from kvstore.client.inspection import Peer, ask_peers
@@ -64,6 +65,9 @@ class Sample:
     time_saved_needs: str | None
     tiers: dict[str, Level]
     shards: list[Shard]
+    # These two count since the start.
+    models: list[ModelUsage]
+    tokens_by_cause: dict[str, int]
 
 
 class Sampler:
@@ -80,6 +84,7 @@ class Sampler:
         # Each shard's last answer, and the sums of `_counted` over the runs that have ended.
         self._latest = {shard.id: answer for shard, _, answer in self._peers if answer}
         self._of_ended_runs = np.zeros(3, np.int64)
+        self._models_of_ended_runs: list[pb.ModelStatus] = []
         answers = list(self._latest.values())
         # Speeds are told only to a tenant, and say nothing of the other tenants' bytes.
         if all(len(answer.tenants) <= 1 for answer in answers):
@@ -97,6 +102,7 @@ class Sampler:
             if answer:
                 if _has_restarted(last := self._latest.get(shard.id, answer), answer):
                     self._of_ended_runs += _counted(last)
+                    self._models_of_ended_runs += models_of(last)
                 self._latest[shard.id] = answer
                 changes.append(change := _Change(earlier.get(shard.id, answer), answer))
                 hit_rate, tiers = _hit_rate([change.lookups_per_s]), change.levels()
@@ -123,6 +129,7 @@ class Sampler:
             needs = "a tenant's --token, in place of the admin's"
         else:
             needs = "replicas that have timed a prefill and a load"
+        models = self._models()
         return Sample(
             hit_rate=_hit_rate([change.lookups_per_s for change in changes]),
             hit_rate_since_start=_hit_rate([(hit_blocks, miss_blocks)]),
@@ -133,7 +140,15 @@ class Sampler:
             time_saved_needs=needs,
             tiers=tiers,
             shards=sorted(shards, key=lambda each: (each.state == "up", each.id)),
+            models=models,
+            tokens_by_cause=tokens_by_cause(each.tokens_by_cause for each in models),
         )
+
+    def _models(self) -> list[ModelUsage]:
+        answers = {shard.id: answer for shard, _, answer in self._peers if answer}
+        silent = (last for shard_id, last in self._latest.items() if shard_id not in answers)
+        ended = self._models_of_ended_runs + [m for last in silent for m in models_of(last)]
+        return usage_by_model(answers.values(), ended)
 
     def _ask(self) -> list[Peer]:
         for _ in self._doors[:_TRIES_PER_SAMPLE]:

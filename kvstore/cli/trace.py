@@ -8,12 +8,13 @@ import click
 
 from kvstore.base.printable import printable
 from kvstore.cli.options import FILE, need, option
+from kvstore.cli.trace_record import record
 
 if TYPE_CHECKING:
     from kvstore.analysis.trace.convert import Conversion
 
 
-@click.group()
+@click.group(commands=[record])
 def trace() -> None:
     """Make a trace of your traffic for simulate, plan and loadtest. It holds no text."""
 

@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from kvstore.base.arrays import Numbers, Runs
+from kvstore.base.arrays import Flags, Numbers, Runs
 from kvstore.base.prompts import Prompt
+from kvstore.base.token_causes import TokenCauses
 from kvstore.client import calls
 from kvstore.client.cluster_view import LiveShards
+from kvstore.client.explanation import unpack_causes
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.deadline import Deadline
 
@@ -26,6 +28,8 @@ class BlockSearch:
         self.holders: Numbers = np.full(len(keys), NOT_FOUND)
         # What each owner remembers of the prompt, as `whole_prompt` takes it.
         self.recognized: list[tuple[int, Prompt]] = []
+        # If the caller sets this, the shards' explanations are merged into it.
+        self.causes: TokenCauses | None = None
         self._shards = shards
         self._keys = keys
         self._runs = runs
@@ -105,11 +109,19 @@ class BlockSearch:
         for index, positions in asked.items():
             keys = self._keys[positions].tobytes()
             probe = pb.Probe(keys=keys, recognize=True) if counted else pb.Probe(other_keys=keys)
+            probe.explain = self.causes is not None
             requests[clients[index]] = pb.Request(probe=probe)
         replies, answered = calls.ask_each(requests, "probed", self._deadline, wait_s), set()
         for index, positions in asked.items():
             if (present := calls.probed(replies.get(clients[index]), len(positions))) is not None:
+                self._note_causes(replies[clients[index]].probed, positions, present)
                 self.holders[positions[present]] = index
                 answered.add(index)
                 self.recognized += calls.recognized(replies[clients[index]], positions)
         return answered
+
+    def _note_causes(self, probed: pb.Probed, positions: Numbers, present: Flags) -> None:
+        """Only missing keys are asked about twice. A purge says more than an eviction."""
+        if self.causes is not None:
+            told = unpack_causes(probed.causes, len(positions))
+            self.causes[positions] = np.where(present, told, told.clip(self.causes[positions]))

@@ -17,6 +17,7 @@ from kvstore.base.limits import (
     MAX_SHARDS,
     MAX_TTL_S,
 )
+from kvstore.base.token_causes import TokenCauses
 from kvstore.client import calls
 from kvstore.client.as_buffers import as_buffers
 from kvstore.client.buffers import Buffers, StreamedBuffers
@@ -25,6 +26,7 @@ from kvstore.client.connection_pool import TRANSPORTS
 from kvstore.client.replica import Replica
 from kvstore.client.scatter_gather import ScatterGather
 from kvstore.client.scoring import Profile, Prompt, Score, describe, score
+from kvstore.client.traffic import LookedUp
 from kvstore.keys import KEY_BYTES, Namespace, salt_tag
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import DEFAULT_ADDRESS, Address
@@ -105,9 +107,29 @@ class Client:
         """The transport to the first shard that answers, or None while none does."""
         return self._view.transport
 
-    def lookup(self, keys: Sequence[bytes], *, deadline_s: float | None = None) -> int:
-        """Returns how many leading blocks are stored, and starts to fetch those below memory."""
-        return self._scatter_gather.look_up(keys, self._deadline(deadline_s))
+    def lookup(
+        self, keys: Sequence[bytes], *, deadline_s: float | None = None, is_prompt: bool = True
+    ) -> int:
+        """Returns how many leading blocks are stored, and starts to fetch those below memory.
+
+        The keys count as one prompt in `kvstore forecast` and in each model's hit rate. Pass
+        `is_prompt=False` for a part of a prompt, or for one that was looked up before.
+        """
+        packed_keys = pack_keys(keys)
+        count = self._scatter_gather.look_up(keys, packed_keys, self._deadline(deadline_s))
+        if is_prompt and packed_keys:
+            self._view.traffic.add(
+                LookedUp(time.monotonic(), packed_keys, count, keys[0], keys[-1])
+            )
+        return count
+
+    def explain(self, keys: Sequence[bytes], *, deadline_s: float | None = None) -> TokenCauses:
+        """Does what `lookup` does, and returns an array with a `TokenCause` for each key.
+
+        That is the tier which has the block, or why it is missed. The keys do not count as a
+        prompt, so an engine that calls this tells of its prompts with `Replica.account`.
+        """
+        return self._scatter_gather.explain(keys, self._deadline(deadline_s))
 
     def get(
         self,

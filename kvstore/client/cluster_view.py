@@ -13,10 +13,12 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from kvstore.base.arrays import Numbers, Runs
+from kvstore.base.arrays import Flags, Numbers, Runs
 from kvstore.base.limits import MAX_SHARDS
 from kvstore.base.rendezvous import RendezvousHash
 from kvstore.client.shard_client import MAX_CALLS_AT_ONCE, ShardClient
+from kvstore.client.traffic import TrafficQueue
+from kvstore.keys import KEY_BYTES
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials
@@ -134,6 +136,17 @@ class ClusterView:
             cached = self._cached = members, up, self._arrange(members, up)
         return cached[2]
 
+    def has_lost_owners(self, keys: bytes, runs: Callable[[], Runs]) -> Flags:
+        """Returns, for each key, whether all the members that should have its block are down."""
+        members, topology = [each for each in self._members if not each[0].leaving], self.topology
+        now = time.monotonic()
+        is_down = np.array([not s.transport or now >= s.passed_over_at for _, s in members])
+        if not is_down.any():
+            return np.zeros(len(keys) // KEY_BYTES, np.bool_)
+        copies = max(topology.copies, 1)
+        everyone = RendezvousHash([member for member, _ in members], copies, spares=topology.spare)
+        return np.asarray(is_down[everyone.rank(keys, everyone.holders, runs())].all(axis=1))
+
     def usual_wait_s(self) -> float:
         """Returns how long a shard may take to answer before it counts as late."""
         usual_s = median_low([shard.round_trip_s for _, shard in self._members] or [0.0])
@@ -228,6 +241,7 @@ class ClusterView:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
+        self.traffic = TrafficQueue()
         self._started = False
         self._cached = None
         self._later_permits = threading.Semaphore(MAX_CALLS_AT_ONCE // 2)

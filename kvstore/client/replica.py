@@ -5,7 +5,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,10 +16,12 @@ import numpy as np
 from kvstore.base.arrays import KEY, Flags, Numbers
 from kvstore.base.limits import MAX_CHANGES_PER_REPORT, MAX_KEYS_PER_CALL
 from kvstore.base.prompts import Prompt, session_tag, whole_prompt
+from kvstore.base.token_causes import TokenCause
 from kvstore.client import calls
 from kvstore.client.cluster_view import ClusterView, LiveShards
 from kvstore.client.recent import Recent
 from kvstore.client.shard_client import HEARTBEAT_S, HEARTBEATS_PER_S, RETRY_S, ShardClient
+from kvstore.client.traffic import ServedPrompt
 from kvstore.keys import part_keys
 from kvstore.wire import packed
 from kvstore.wire import shard_pb2 as pb
@@ -118,6 +120,39 @@ class Replica:
     def drop(self, keys: Sequence[bytes]) -> Future[list[bool]]:
         """Reports blocks that the engine will soon overwrite."""
         return self._enqueue(keys, pb.Change(kind=pb.Change.DROPPED))
+
+    def account(
+        self,
+        keys: Sequence[bytes],
+        tokens_by_cause: Mapping[TokenCause, int],
+        *,
+        answer_tokens: int = 0,
+        engine_blocks: int = 0,
+        checkpoint_bytes: int = 0,
+    ) -> None:
+        """Tells the tier of a finished request, for `kvstore top`, `forecast` and `trace record`.
+
+        `keys` are its whole chain, and the tokens add up to its prompt. `engine_blocks` is the size
+        of the engine's own cache, and `checkpoint_bytes` that of one of the model's checkpoints.
+        """
+        profile = self._profile
+        hit_tokens = sum(tokens for cause, tokens in tokens_by_cause.items() if cause.is_hit)
+        message = pb.Served(
+            tokens=sum(tokens_by_cause.values()),
+            block_tokens=profile.block_tokens,
+            parts=self._parts_per_block,
+            hit_blocks=round(hit_tokens / profile.block_tokens) if profile.block_tokens else 0,
+            replica=self._run_id,
+            block_bytes=profile.block_bytes,
+            checkpoint_bytes=checkpoint_bytes,
+            engine_blocks=engine_blocks,
+            answer_tokens=answer_tokens,
+        )
+        model = next(iter(profile.model_names), "")
+        prompt = ServedPrompt(
+            time.monotonic(), packed.pack_keys(keys), model, message, dict(tokens_by_cause)
+        )
+        self._view.traffic.add(prompt)
 
     def pace(
         self, prefill_s_per_token: float = 0, load_s_per_token: float = 0, queued_tokens: int = 0

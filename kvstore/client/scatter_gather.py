@@ -9,11 +9,13 @@ import numpy as np
 from kvstore.base.arrays import KEY, Flags, Numbers, Runs
 from kvstore.base.prompts import Prompt, whole_prompt
 from kvstore.base.rendezvous import run_starts
+from kvstore.base.token_causes import TokenCause, TokenCauses
 from kvstore.client import calls
 from kvstore.client.block_search import NOT_FOUND, BlockSearch
 from kvstore.client.buffers import Buffers, HostBuffers, StreamedBuffers
 from kvstore.client.calls import PutOrigin
 from kvstore.client.cluster_view import ClusterView, LiveShards
+from kvstore.client.explanation import explain_chain, unpack_causes
 from kvstore.client.recent import Recent
 from kvstore.client.shard_client import ShardClient
 from kvstore.keys import KEY_BYTES
@@ -49,14 +51,40 @@ class ScatterGather:
         self._prompts_to_read = Recent[Prompt]()
         self._prompts_to_write = Recent[tuple[Prompt, int]]()
 
-    def look_up(self, keys: Sequence[bytes], deadline: Deadline) -> int:
+    def look_up(self, keys: Sequence[bytes], packed_keys: bytes, deadline: Deadline) -> int:
         """Returns how many leading blocks are stored."""
-        packed_keys, shards = pack_keys(keys), self._view.live_shards(deadline)
+        shards = self._view.live_shards(deadline)
         if shards.is_single:
             # The shard has whole chains, so it can count them itself.
             return calls.look_up(shards.clients[0], packed_keys, deadline)
+        return self._look_up_in_cluster(keys, packed_keys, shards, deadline)
+
+    def explain(self, keys: Sequence[bytes], deadline: Deadline) -> TokenCauses:
+        """Does what `look_up` does, and returns a cause for each key."""
+        packed_keys, shards = pack_keys(keys), self._view.live_shards(deadline)
+        if shards.is_single:
+            request = pb.Request(lookup=pb.LookupRequest(keys=packed_keys, explain=True))
+            if not (reply := calls.ask(shards.clients[0], request, "lookup", deadline)):
+                cause = TokenCause.LATE if self._view.transport else TokenCause.LOST_SHARD
+                return np.full(len(keys), cause, np.uint8)
+            count, known = reply.lookup.count, unpack_causes(reply.lookup.causes, len(keys))
+        else:
+            known = unpack_causes(b"", len(keys))
+            count = self._look_up_in_cluster(keys, packed_keys, shards, deadline, known)
+        is_lost = self._view.has_lost_owners(packed_keys, partial(shards.runs_of, keys))
+        return explain_chain(known, count, is_lost, alone=not self._view.topology.clustered)
+
+    def _look_up_in_cluster(
+        self,
+        keys: Sequence[bytes],
+        packed_keys: bytes,
+        shards: LiveShards,
+        deadline: Deadline,
+        causes: TokenCauses | None = None,
+    ) -> int:
         listed = np.frombuffer(packed_keys, KEY)
         search = self._search(shards, listed, shards.runs_of(keys), deadline)
+        search.causes = causes
         count = leading((holders := search.find_leading(counted=True)) != NOT_FOUND)
         if count and (last := listed[count - 1].tobytes()) not in self._ancestors:
             nearest = dict(zip(holders[:count].tolist(), range(count), strict=True))

@@ -5,11 +5,13 @@ import math
 import random
 import threading
 import time
+from contextlib import suppress
 from itertools import repeat
 from typing import NamedTuple, Protocol
 
 from kvstore.client.connection_pool import ConnectionPool, Exchange
 from kvstore.client.error_reporter import ErrorReporter, cause_of
+from kvstore.client.traffic import TrafficQueue
 from kvstore.transport.tcp import TcpClientEnd
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.address import Address
@@ -25,6 +27,8 @@ RETRY_S = 0.1
 HEARTBEATS_PER_S = 16
 # A shard of a cluster that has been late for this fraction of the timeout is passed over.
 _PASS_OVER_FRACTION = 0.25
+# Closing a client waits at most this long to tell of its last prompts.
+_LAST_TRAFFIC_S = 0.2
 
 _log = logging.getLogger("kvstore.client")
 
@@ -45,6 +49,7 @@ class TopologyWatcher(Protocol):
     """What a `ShardClient` tells of changes in the cluster. `ClusterView` implements it."""
 
     topology: pb.Topology
+    traffic: TrafficQueue
 
     def update_topology(self, topology: pb.Topology, from_seed: bool) -> None: ...
 
@@ -222,9 +227,23 @@ class ShardClient:
                     self._breaker_open = False
                     _log.info("kvstore shard %s answers again", self.address)
             self._first_attempt_over.set()
+            self._send_traffic(self.timeout_s)
             self._wake.wait(min(pause_s, RETRY_S) if self.is_late else pause_s)
             self._wake.clear()
+        self._send_traffic(_LAST_TRAFFIC_S)
         self._drop_pool()
+
+    def _send_traffic(self, wait_s: float) -> None:
+        """Sends the prompts in a heartbeat of their own, whose time or failure means nothing."""
+        pool, watcher = self._pool, self._watcher
+        if pool and watcher and watcher.traffic and not (self._breaker_open or self.is_late):
+            heartbeat = pb.Heartbeat(
+                topology_digest=watcher.topology.digest, traffic=watcher.traffic.take()
+            )
+            request = pb.Request(heartbeat=heartbeat)
+            with suppress(OSError):
+                deadline = Deadline.allowing(wait_s)
+                pool.run(lambda channel, _: channel.ask(request, "news"), deadline)
 
     def _heartbeat_pause_s(self) -> float:
         """Spaces out and staggers heartbeats in a large cluster, where any shard has the news."""

@@ -155,7 +155,7 @@ class Saver:
 
     def _check_parent(self, saving: Saving, parent: bytes, wait_s: float) -> None:
         give_up_at = time.monotonic() + wait_s
-        while not self._closed and not self._client.lookup([parent]):
+        while not self._closed and not self._client.lookup([parent], is_prompt=False):
             if time.monotonic() >= give_up_at or not self._client.transport:
                 saving.refused = self._or_unavailable("evicted")
                 return

@@ -129,7 +129,7 @@ class HitDensityPolicy:
     def touch(self, chain: Sequence[int]) -> None:
         self._tick()
         table, nodes = self._table, self._node_by_slot[chain]
-        # A put or a report has already given the others their time of use.
+        # A put or a report has already set the time of use of the blocks that it covered.
         table.used_at[nodes[table.last_event[nodes] == 0]] = table.now
         self._revalue(nodes)
 
@@ -212,10 +212,8 @@ class HitDensityPolicy:
         if not absent.any():
             return []
         values = self._candidates.values(ends) * absent
-        usual_value = _quantile(self._candidates.values(self._sample_stored()), _RETURNING_SHARE)
-        best = [
-            at for at in values.argsort()[: -_MAX_RETURNING - 1 : -1] if values[at] > usual_value
-        ]
+        low_value = _quantile(self._candidates.values(self._sample_stored()), _RETURNING_SHARE)
+        best = [at for at in values.argsort()[: -_MAX_RETURNING - 1 : -1] if values[at] > low_value]
         table.is_fetched[tails[best]] = True
         chains = (list(islice(table.ancestors(tails.item(at)), _MAX_CHAIN)) for at in best)
         return [table.keys_of(np.array(chain[::-1])) for chain in chains]
@@ -292,7 +290,7 @@ class HitDensityPolicy:
     def _revalue(self, nodes: Numbers) -> None:
         """Ranks stored blocks by their value from now on, unless they wait for a lower tier."""
         state = self._table.state
-        state[nodes] = state[nodes] & UNWRITTEN
+        state[nodes] = state[nodes] & UNWRITTEN  # Every other state becomes VALUED, which is 0.
         self._candidates.offer(nodes)
 
     def _record_cost(self, nodes: Numbers, cost_per_byte: float) -> None:
@@ -339,7 +337,7 @@ class HitDensityPolicy:
         interval = min(interval, max(stored // 4, _MIN_UPDATE_BLOCKS // 16))
         if self._recorder.used_blocks - self._updated_at_blocks >= interval:
             self._updated_at_blocks = self._recorder.used_blocks
-            self._recorder.teach_model_if_due()
+            self._recorder.update_model_if_due()
             self._update_thresholds()
             self._candidates.invalidate()
 

@@ -69,7 +69,7 @@ class ReuseModel:
         return densities
 
     def density(self, traits: int, age_s: float, held: bool) -> float:
-        """Does what `densities` does, ten times as fast for a single block."""
+        """Does what `densities` does, for a single block and without NumPy's overhead."""
         codes, factor = traits.to_bytes(8, "little"), 1.0
         for code in codes[:CURVE]:
             factor *= self._factors.item(code)

@@ -42,7 +42,7 @@ def after_a_gap(
 
 
 def _after_one_gap(turns: int, log_gap: float, gap_s: float) -> tuple[int, float]:
-    """Does what `after_a_gap` does, twenty times as fast for a single block."""
+    """Does what `after_a_gap` does, for a single block and without NumPy's overhead."""
     turns = min(turns + 1, MAX_TURNS)
     weight = max(1 / turns, _MIN_GAP_WEIGHT)
     return turns, log_gap + weight * (math.log2(gap_s + SHORTEST_GAP_S) - log_gap)

@@ -27,10 +27,10 @@ from kvstore.keys import run_named_by
 # These events tell of a use. A read shows only part of a prompt, so its blocks get their traits
 # again when the put of the rest arrives.
 PUT, READ, REPORT = range(1, 4)
-# The model is taught after this many prompts, within these bounds on the number of blocks.
-_LESSON_PROMPTS, _MIN_LESSON_BLOCKS, _MAX_LESSON_BLOCKS = 16, 1024, 16_384
+# The model is updated after this many prompts, within these bounds on the number of blocks.
+_UPDATE_PROMPTS, _MIN_UPDATE_BLOCKS, _MAX_UPDATE_BLOCKS = 16, 1024, 16_384
 _MIN_HALF_LIFE_TURNOVERS = 2
-_MAX_BLOCKS = (1 << 31) - 1
+_MAX_INT32 = (1 << 31) - 1
 
 
 class UseRecorder:
@@ -48,8 +48,8 @@ class UseRecorder:
         self._table = table
         self._model = model
         self._changed = changed
-        # What has happened since the model's last lesson.
-        self._taught_at, self._taught_at_blocks = 0.0, 0
+        # What has happened since the model's last update.
+        self._updated_at, self._updated_at_blocks = 0.0, 0
         self._prompts = 0.0
         self._reuses: list[tuple[np.ndarray, ...]] = []
 
@@ -147,10 +147,10 @@ class UseRecorder:
         self._give_own_traits(pieces, SUPERSEDED_CHECKPOINT)
         self._changed(pieces)
 
-    def teach_model_if_due(self) -> None:
-        table, used_blocks = self._table, self.used_blocks - self._taught_at_blocks
+    def update_model_if_due(self) -> None:
+        table, used_blocks = self._table, self.used_blocks - self._updated_at_blocks
         if used_blocks < (
-            _MIN_LESSON_BLOCKS if self._prompts >= _LESSON_PROMPTS else _MAX_LESSON_BLOCKS
+            _MIN_UPDATE_BLOCKS if self._prompts >= _UPDATE_PROMPTS else _MAX_UPDATE_BLOCKS
         ):
             return
         nodes, step = table.sample()
@@ -162,11 +162,11 @@ class UseRecorder:
         traits, weights, used_at, ages_s, held, local = map(
             np.concatenate, zip(*self._reuses, (*waiting, nobody, nobody), strict=True)
         )
-        stays = Stays(traits, weights, np.maximum(self._taught_at - used_at, 0), ages_s)
+        stays = Stays(traits, weights, np.maximum(self._updated_at - used_at, 0), ages_s)
         # Evidence fades by prompts, but in a large tier that must take at least a few turnovers.
         half_lives = used_blocks / (_MIN_HALF_LIFE_TURNOVERS * table.stored_blocks + 1)
         self._model.learn(stays, held, local, min(self._prompts, half_lives * HALF_LIFE_PROMPTS))
-        self._taught_at, self._taught_at_blocks = table.now, self.used_blocks
+        self._updated_at, self._updated_at_blocks = table.now, self.used_blocks
         self._prompts, self._reuses = 0.0, []
 
     def _describe(self, offer: Offer, nodes: Numbers, parent: int) -> tuple[Prompt, Numbers]:
@@ -215,7 +215,7 @@ class UseRecorder:
         is_whole: bool = True,
     ) -> None:
         """Marks the blocks of one prompt as used now, and gives them their traits."""
-        table, blocks = self._table, min(max(prompt.blocks, 1), _MAX_BLOCKS)
+        table, blocks = self._table, min(max(prompt.blocks, 1), _MAX_INT32)
         if is_whole and not prompt.session:
             prompt = prompt._replace(session=run_named_by(table.keys_of(chain[-1:])))
         self.used_blocks += used_blocks
@@ -245,7 +245,7 @@ class UseRecorder:
     def _record_checkpoint_read(self, pieces: Numbers) -> None:
         table = self._table
         self.used_blocks += len(pieces)
-        # Pieces that have their anchor's traits teach nothing, because their weight is 0.
+        # Pieces that have their anchor's traits add no evidence, because their weight is 0.
         self._record_reuse(pieces, None)
         anchor = table.parent.item(pieces[0])
         at_end = table.depth.item(anchor) >= table.prompt_blocks.item(anchor)

@@ -89,6 +89,14 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             return self._status(None)
         return self._status(self._tenant_of(request.token, context))
 
+    def ReadTraffic(
+        self, request: pb.TrafficRequest, context: grpc.ServicerContext
+    ) -> pb.TrafficReply:
+        is_admin = self._access.is_admin(request.token)
+        name = request.tenant if is_admin else self._tenant_of(request.token, context)
+        tenant = self._tenants.get(name)
+        return tenant.traffic.read(request.first_batch) if tenant else pb.TrafficReply()
+
     def Purge(self, request: pb.PurgeRequest, context: grpc.ServicerContext) -> pb.PurgeReply:
         with self._as_admin(request.token, context):
             return self._purger.purge(request.tenant, request.model, request.salt)

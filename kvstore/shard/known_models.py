@@ -47,6 +47,11 @@ class KnownModels:
     def names(self, more_entries: set[str]) -> list[str]:
         return sorted({name for _, name in self._pairs(more_entries) if name.isprintable()} - {""})
 
+    def names_by_tag(self) -> dict[int, str]:
+        """Prefers the name that a tag is the hash of, to those that the model is served under."""
+        pairs = sorted(self._pairs(set()), key=lambda pair: (model_tag(pair[1]) == pair[0], pair))
+        return {tag: name for tag, name in pairs if name}
+
     def _pairs(self, more_entries: set[str]) -> list[tuple[int, str]]:
         parts = (entry.partition(":") for entry in self.entries() | more_entries)
         return [(int(tag), name) for tag, _, name in parts if _TAG.fullmatch(tag)]

@@ -1,6 +1,6 @@
 """A shard's status as Prometheus metrics, and the latency of its exchanges."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from google.protobuf.message import Message
@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvstore.base.token_causes import TokenCause
 from kvstore.wire import shard_pb2 as pb
 
 _OPERATIONS = ("lookup", "get", "put")
@@ -27,7 +28,7 @@ _GAUGES = {
     "held_blocks": "Blocks that they hold, counted once for each holder.",
     "pinned_blocks": "Blocks that are pinned, in any tier.",
     "pinned_bytes": "Payload of pinned blocks.",
-    "max_pinned_bytes": "The bound on that.",
+    "max_pinned_bytes": "The most payload that may be pinned.",
 }
 _COUNTERS = {
     "lookup_hit_blocks": "Blocks that lookups found.",
@@ -47,6 +48,10 @@ _COUNTERS = {
     "recalled_blocks": "Blocks asked of a replica as it dropped them.",
     "aborted_reservations": "Writes whose connection closed before the commit.",
     "removed_blocks": "Blocks purged, expired or handed off.",
+}
+_MODEL_COUNTERS = {
+    "prompt_tokens": "Tokens of the prompts that clients have told this shard of.",
+    "hit_tokens": "Those that hit, in an engine's own cache or in the tier.",
 }
 _TIER_GAUGES = {
     "readable": "1 while the tier's blocks are served.",
@@ -125,6 +130,7 @@ class Metrics(Collector):
         yield from _families("kvstore", _GAUGES, _COUNTERS, label, pools)
         tiers = {(*name, tier.name): tier for name, owner in owners.items() for tier in owner.tiers}
         yield from _families("kvstore_tier", _TIER_GAUGES, _TIER_COUNTERS, [*label, "tier"], tiers)
+        yield from _model_families(label, {name: each.models for name, each in owners.items()})
         if status.HasField("cluster"):
             cluster = {(): status.cluster}
             yield from _families("kvstore_cluster", _CLUSTER_GAUGES, _CLUSTER_COUNTERS, [], cluster)
@@ -138,6 +144,33 @@ class Metrics(Collector):
             "Connections ended as malformed, stalled or over the limit.",
             status.refused_connections,
         )
+
+
+def _model_families(
+    label: list[str], models_by_owner: Mapping[tuple[str, ...], Sequence[pb.ModelStatus]]
+) -> Iterator[Metric]:
+    # Two models whose names are unknown must not be one series.
+    models = {
+        (*owner, model.name or f"#{model.tag}"): model
+        for owner, own in models_by_owner.items()
+        for model in own
+    }
+    labels = [*label, "model"]
+    yield from _families("kvstore_model", {}, _MODEL_COUNTERS, labels, models)
+    space = GaugeMetricFamily(
+        "kvstore_model_payload_bytes", "Payload of a model's blocks.", labels=[*labels, "tier"]
+    )
+    causes = CounterMetricFamily(
+        "kvstore_prompt_tokens",
+        "Prompt tokens that engines have accounted for, by cause.",
+        labels=[*labels, "cause"],
+    )
+    for values, model in models.items():
+        for each in model.space:
+            space.add_metric([*values, each.tier], each.payload_bytes)
+        for cause in TokenCause if model.tokens_by_cause else ():
+            causes.add_metric([*values, cause.label], model.tokens_by_cause.get(cause.label, 0))
+    yield from (space, causes)
 
 
 def _families(

@@ -105,11 +105,13 @@ class Shard:
 
     def status(self, tenant: str | None = None) -> pb.StatusReply:
         """Returns the status as one tenant may see it, or with None as the admin may."""
+        names = self._tenants.models.names_by_tag()
         tenants = [
             pb.TenantStatus(
                 name=each.quota.name,
                 pool=each.store.status(),
                 tiers=each.store.tier_statuses(),
+                models=each.traffic.models(each.store, names),
             )
             for each in self._tenants
             if tenant in (None, each.quota.name)
@@ -129,6 +131,7 @@ class Shard:
                 if (named := [tier for tier in tiers if tier.name == name])
             ],
             tenants=tenants if self._settings.tenants else [],
+            models=[] if self._settings.tenants else tenants[0].models,
             cluster=self._cluster.status() if self._cluster else None,
         )
         for shard in (*reply.cluster.live, *reply.cluster.down) if tenant is not None else ():
@@ -169,7 +172,11 @@ class Shard:
         # With tenants, each disk tier locks only its own subfolder of these.
         self._locked_folders = lock_folders(settings.disks) if settings.tenants else []
         self._clock = Clock()
-        retentions = {quota.name: Retention(quota.ttl_s, self._clock) for quota in self._quotas}
+        usual_bytes = settings.memory_bytes // len(self._access.quotas)
+        retentions = {
+            quota.name: Retention(quota.ttl_s, self._clock, quota.memory_bytes or usual_bytes)
+            for quota in self._quotas
+        }
         self._metadata = ShardMetadata([spec.folder for spec in settings.disks])
         self._purges = PurgeLog(retentions, self._clock, self._metadata.purges, self._metadata.save)
         models = KnownModels(self._metadata, retentions.values())

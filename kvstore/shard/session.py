@@ -9,7 +9,7 @@ import numpy as np
 
 from kvstore.base.arrays import KEY
 from kvstore.base.labels import MARK_FIELDS, MARKS, Marks, models_of
-from kvstore.base.limits import MAX_GREETING_BYTES, MAX_REQUEST_BYTES, MAX_TTL_S
+from kvstore.base.limits import MAX_GREETING_BYTES, MAX_MODELS, MAX_REQUEST_BYTES, MAX_TTL_S
 from kvstore.keys import KEY_BYTES
 from kvstore.shard.cluster.agent import ClusterAgent
 from kvstore.shard.metrics import Metrics
@@ -116,6 +116,10 @@ class Session:
         self._end.greet(self._channel, tenant.arena)
 
     def _news(self, request: pb.Heartbeat) -> pb.News:
+        if request.HasField("traffic"):
+            self._tenant.traffic.add(request.traffic)
+            for model in request.traffic.models[:MAX_MODELS]:
+                self._tenants.models.note(model.tag, [model.name])
         if not self._cluster:
             return pb.News()
         return self._cluster.news(self._tenant, request.topology_digest)
@@ -148,7 +152,10 @@ class Session:
         if request.prefetch:
             self._store.prefetch(keys)
             keys, other_keys = b"", keys + other_keys
+        in_memory = self._memory.holds(keys + other_keys) if request.explain else None
         probed = pb.Probed(present=self._store.probe(keys, other_keys).tobytes())
+        if in_memory is not None:
+            probed.causes = self._store.explain(keys + other_keys, in_memory).tobytes()
         if request.recognize:
             with self._memory.policy() as policy:
                 probed.known_keys, prompt = policy.recognize(keys or other_keys, request.session)
@@ -161,7 +168,10 @@ class Session:
         keys = request.keys
         key_count = packed.count_keys(keys)
         reply = pb.Reply()
+        in_memory = self._memory.holds(keys) if request.explain else None
         reply.lookup.count = self._store.lookup(keys)
+        if in_memory is not None:
+            reply.lookup.causes = self._store.explain(keys, in_memory).tobytes()
         self._channel.send(reply)
         return "lookup" if key_count else None
 

@@ -16,6 +16,7 @@ from kvstore.shard.housekeeping import Housekeeper
 from kvstore.shard.known_models import KnownModels
 from kvstore.shard.quotas import Quota, divide_capacity
 from kvstore.shard.settings import Settings
+from kvstore.shard.traffic_log import LOG_BYTES, TrafficLog
 from kvstore.store.arena import MIN_ARENA_BYTES, create_arena, memory_limit
 from kvstore.store.backing.object_store import open_store
 from kvstore.store.backing.tier import INDEX_BYTES_PER_BLOCK, BackingBounds, BackingTier
@@ -45,6 +46,7 @@ class Tenant:
     store: TieredStore
     inbox: DiskInbox | None
     housekeeper: Housekeeper
+    traffic: TrafficLog
 
     @property
     def weight(self) -> int:
@@ -138,7 +140,10 @@ class TenantRegistry:
         store = TieredStore(mapping.view, policy, tiers, retention, clustered)
         inbox = DiskInbox(store, store.disk) if store.disk else None
         housekeeper = Housekeeper(store, model, self.models)
-        return Tenant(quota, mapping, Arena(descriptor, mapping.view), store, inbox, housekeeper)
+        log_bytes = LOG_BYTES * memory_bytes // settings.memory_bytes
+        traffic = TrafficLog(log_bytes, retention.clock, settings.policy)
+        arena = Arena(descriptor, mapping.view)
+        return Tenant(quota, mapping, arena, store, inbox, housekeeper, traffic)
 
     def _warn_of_leftovers(self) -> None:
         """Warns of data that no tenant uses. It stays, as the tenant may be missing by mistake."""

@@ -9,6 +9,7 @@ from kvstore.base.arrays import KEY, Flags, Numbers, Runs, widened
 from kvstore.base.background import in_steps
 from kvstore.base.key_index import KeyIndex
 from kvstore.base.labels import MARKS, Retention, models_of
+from kvstore.store.model_space import SpaceByModel, sample_slots, space_by_model
 from kvstore.store.segment import HEADER, Headers, Segment, run_length
 
 _NEVER = -(1 << 62)
@@ -52,6 +53,13 @@ class Catalogue:
     def runs(self, keys: bytes) -> Runs:
         with self._lock:
             return self._header_by_slot["run"][self._index.find(keys)]
+
+    def space_by_model(self) -> SpaceByModel:
+        with self._lock:
+            slots = sample_slots(self._index.end_slot)
+            slots = slots[slots < len(self._header_by_slot)]
+            labels, sizes = (self._header_by_slot[field][slots] for field in ("label", "size"))
+        return space_by_model(labels, sizes.astype(np.int64), self.payload_bytes)
 
     def written_before(self, keys: bytes, time_us: int) -> Flags:
         """Returns which blocks are missing, or are in a segment that was begun by `time_us`."""
@@ -169,7 +177,9 @@ class Catalogue:
         """Returns the keys' slots, but hides dead blocks that the sweep has not reached."""
         slots = self._index.find(keys)
         if self._retention.must_hide:
-            slots[self._retention.is_dead(self._header_by_slot[slots])] = 0
+            dead = self._retention.is_dead(self._header_by_slot[slots]) & (slots != 0)
+            self._note_gone(slots[dead])
+            slots[dead] = 0
         return slots
 
     def _clear(self, slots: Numbers) -> tuple[int, list[Segment]]:
@@ -216,7 +226,12 @@ class Catalogue:
         numbers = self._segment_by_slot[slots]
         return np.unique(slots[(numbers == segment.number) & (numbers != 0)])
 
+    def _note_gone(self, slots: Numbers) -> None:
+        if len(slots):
+            self._retention.note_gone(self._index.keys_of(slots), self._header_by_slot[slots])
+
     def _remove(self, slots: Numbers) -> int:
+        self._note_gone(slots)
         self._count(slots, -1)
         self._segment_by_slot[slots] = self._header_by_slot["size"][slots] = 0
         self._release_slots(slots)

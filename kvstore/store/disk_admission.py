@@ -34,7 +34,7 @@ class DiskAdmission:
         disk.worth_moving = self.worth_moving
 
     @property
-    def is_choosy(self) -> bool:
+    def is_selective(self) -> bool:
         return self._admitted_share() < 1
 
     def admit(self, keys: bytes, sizes: Numbers) -> tuple[Flags, Flags]:

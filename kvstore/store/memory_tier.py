@@ -20,6 +20,7 @@ from kvstore.eviction.policy import Arrival, Cause, Offer, Policy, Use, has_room
 from kvstore.store.allocator import ArenaAllocator, aligned
 from kvstore.store.by_value import keys_by_value
 from kvstore.store.leases import Lease, LeasedRead, LeasePurpose, PutUse, Reservation, check_sizes
+from kvstore.store.model_space import SpaceByModel, sample_slots, space_by_model
 from kvstore.store.segment import Headers
 from kvstore.wire import shard_pb2 as pb
 from kvstore.wire.packed import leading
@@ -170,7 +171,7 @@ class MemoryTier:
             positions = fitting[: self._count_within_cap(sizes[fitting], client)]
             offer = use and Offer(keys, parent, absent, use.prompt, use.positions)
             offered_blocks = len(positions)
-            if use and use.may_decline:
+            if offer and use and use.may_decline:
                 positions = positions[: self._count_worth_room(sizes[positions], offer)]
             slots = self._allocate(np.frombuffer(keys, KEY)[positions], sizes[positions], revocable)
             self._counts["duplicate_blocks"] += len(found) - len(missing)
@@ -386,6 +387,13 @@ class MemoryTier:
                 **self._counts,
             )
 
+    def space_by_model(self) -> SpaceByModel:
+        with self._lock:
+            slots = sample_slots(min(self._index.end_slot, len(self._marks_by_slot)))
+            slots = slots[self._index.is_published(slots)]
+            labels, sizes = self._marks_by_slot["label"][slots], self._allocator.size_by_slot[slots]
+        return space_by_model(labels, sizes, self._payload_bytes)
+
     def check(self) -> None:
         """Asserts the invariants, in time that grows with the number of blocks."""
         with self._lock:
@@ -421,9 +429,9 @@ class MemoryTier:
         self.kept_bytes += int(self._allocator.size_by_slot[slots].sum()) * (1 if kept else -1)
         (self._policy.pin if kept else self._policy.unpin)(slots.tolist())
 
-    def _count_worth_room(self, sizes: Numbers, offer: Offer | None) -> int:
+    def _count_worth_room(self, sizes: Numbers, offer: Offer) -> int:
         """Evicts only what is worth less than a put's blocks, and returns how many then fit."""
-        if not (offer and len(sizes) and (victims := self._policy.lesser_than(offer))):
+        if not (len(sizes) and (victims := self._policy.lesser_than(offer))):
             return len(sizes)
         needed_bytes = aligned(sizes).cumsum()
         self._evict(int(needed_bytes[-1]) - self.free_bytes, victims=victims)
@@ -490,6 +498,7 @@ class MemoryTier:
         self._unpublish(slots)
 
     def _unpublish(self, slots: Numbers) -> None:
+        self._retention.note_gone(self._index.keys_of(slots), self._marks_by_slot.take(slots))
         self._payload_bytes -= int(self._allocator.size_by_slot[slots].sum())
         self._index.remove(slots)
         self._free(slots)

@@ -9,6 +9,7 @@ import numpy as np
 from kvstore.base.arrays import KEY, Flags, Numbers
 from kvstore.base.labels import Marks, Retention, models_of
 from kvstore.base.prompts import Prompt
+from kvstore.base.token_causes import TokenCause, TokenCauses
 from kvstore.eviction.policy import Cause, Policy
 from kvstore.keys import KEY_BYTES
 from kvstore.store.activity import ActivityLog
@@ -17,6 +18,7 @@ from kvstore.store.disk_admission import DiskAdmission
 from kvstore.store.leases import LeasedRead, PutUse, Reservation, check_sizes
 from kvstore.store.lower_tier import LowerTier
 from kvstore.store.memory_tier import MemoryTier
+from kvstore.store.model_space import SpaceByModel
 from kvstore.store.pins import Pins
 from kvstore.store.prefetch import Prefetcher
 from kvstore.store.replica_tracker import ReplicaTracker
@@ -111,6 +113,23 @@ class TieredStore:
         if self.tiers and (below := (stored & (memory_sizes == 0))[:key_count]).any():
             self._prefetcher.prefetch(np.frombuffer(keys, KEY)[below].tobytes())
         return stored
+
+    def explain(self, keys: bytes, was_in_memory: Flags) -> TokenCauses:
+        """Returns the tier that has each block, or why none has.
+
+        Call it after the lookup, which searches the backing store. That also fetches blocks, so
+        `was_in_memory` must be from before.
+        """
+        causes = self.retention.departures.causes(keys)
+        for tier in reversed(self.tiers if self.serves_lower_tiers else ()):
+            if tier.readable:
+                causes[tier.catalogue.sizes(keys) != 0] = self._cause_of_hits(tier)
+        causes[was_in_memory] = TokenCause.MEMORY
+        return causes
+
+    def space_by_model(self) -> dict[str, SpaceByModel]:
+        below = {self._cause_of_hits(t).label: t.catalogue.space_by_model() for t in self.tiers}
+        return {"memory": self.memory.space_by_model()} | below
 
     def prefetch(self, keys: bytes) -> None:
         """Starts to bring blocks into memory for a prompt that is expected soon."""
@@ -252,13 +271,15 @@ class TieredStore:
         reservation.marks, reservation.ranked = marks.take(new), kind == pb.HANDED_OFF
         reservation.cause = _CAUSES.get(kind, Cause.MOVED)
         all_written = self._lower_tier_writable() and not (
-            self._admission and self._admission.is_choosy
+            self._admission and self._admission.is_selective
         )
         reservation.unwritten = kind in _CAUSES and all_written
         if len(new) and self.replicas:
             model = int(models_of(marks["label"][:1])[0])
             reservation.cost_per_byte = self.replicas.cost_per_byte(model)
         in_memory = self.memory.commit(reservation, put.resumable)
+        if len(reservation.left_out):
+            self._note_not_kept(reservation.keys, reservation.left_out)
         count = self._leading_stored(reservation.keys, in_memory)
         if (self._writers or self.activity) and len(new):
             chain = np.frombuffer((reservation.parent or bytes(KEY_BYTES)) + reservation.keys, KEY)
@@ -311,7 +332,13 @@ class TieredStore:
 
         While a lower tier takes writes, every block would be kept.
         """
-        wanted: Flags = (worth_memory | self._lower_tier_writable()) & ~self.holds(keys)
+        missing = ~self.holds(keys)
+        wanted: Flags = (worth_memory | self._lower_tier_writable()) & missing
+        unwanted = missing & ~wanted
+        # A purged block that a replica drops must still count as purged.
+        if unwanted.any():
+            is_new = self.retention.departures.causes(keys) == TokenCause.NEW
+            self._note_not_kept(keys, unwanted & is_new)
         return wanted
 
     def status(self) -> pb.PoolStatus:
@@ -341,6 +368,14 @@ class TieredStore:
         self._prefetcher.close()
         for tier in self.tiers:
             tier.close()
+
+    def _cause_of_hits(self, tier: LowerTier) -> TokenCause:
+        return TokenCause.DISK if tier is self.disk else TokenCause.BACKING
+
+    def _note_not_kept(self, keys: bytes, positions: Numbers | Flags) -> None:
+        """A block that was computed and not taken counts as evicted when it is next missed."""
+        if not_kept := np.frombuffer(keys, KEY)[positions].tobytes():
+            self.retention.departures.note(not_kept, TokenCause.EVICTED)
 
     def _count_removed(self) -> Numbers:
         removed = {

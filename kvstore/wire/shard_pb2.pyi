@@ -128,7 +128,8 @@ class SignInReply(google.protobuf.message.Message):
     ticket: builtins.bytes
     """The client sends the ticket in every Hello. It is new each time a shard starts, so a client can
     never apply one shard's extents to another's arena. Each tenant has its own. It is empty if
-    this shard may not hold the tenant's blocks.
+    this shard may not hold the tenant's blocks. Its first 16 bytes name the arena, and the rest
+    depends on the token. Once that token is withdrawn, the ticket's connections are refused.
     """
     frames_port: builtins.int
     """The TCP port for frames, on the host that answered this call."""
@@ -605,6 +606,7 @@ class StatusReply(google.protobuf.message.Message):
     TENANTS_FIELD_NUMBER: builtins.int
     CLUSTER_FIELD_NUMBER: builtins.int
     CONNECTIONS_BY_TRANSPORT_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
     version: builtins.str
     uptime_s: builtins.float
     connections: builtins.int
@@ -628,6 +630,10 @@ class StatusReply(google.protobuf.message.Message):
 
     @property
     def connections_by_transport(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelStatus]:
+        """Empty with --tenants, where each tenant has its own."""
+
     def __init__(
         self,
         *,
@@ -640,11 +646,258 @@ class StatusReply(google.protobuf.message.Message):
         tenants: collections.abc.Iterable[global___TenantStatus] | None = ...,
         cluster: global___ClusterStatus | None = ...,
         connections_by_transport: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        models: collections.abc.Iterable[global___ModelStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cluster", b"cluster", "pool", b"pool"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "connections", b"connections", "connections_by_transport", b"connections_by_transport", "pool", b"pool", "refused_connections", b"refused_connections", "tenants", b"tenants", "tiers", b"tiers", "uptime_s", b"uptime_s", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster", b"cluster", "connections", b"connections", "connections_by_transport", b"connections_by_transport", "models", b"models", "pool", b"pool", "refused_connections", b"refused_connections", "tenants", b"tenants", "tiers", b"tiers", "uptime_s", b"uptime_s", "version", b"version"]) -> None: ...
 
 global___StatusReply = StatusReply
+
+@typing.final
+class ModelStatus(google.protobuf.message.Message):
+    """A client tells each prompt to one shard, so a cluster's counts are the sums over its shards."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class TokensByCauseEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    TAG_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    BLOCK_TOKENS_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: builtins.int
+    SPACE_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    HIT_TOKENS_FIELD_NUMBER: builtins.int
+    TOKENS_BY_CAUSE_FIELD_NUMBER: builtins.int
+    tag: builtins.int
+    """As in Reserve. Blocks without a model have the tag 0 and no name."""
+    name: builtins.str
+    block_tokens: builtins.int
+    """The tokens, pieces and bytes of a block in the latest prompt. Each is 0 if it is not known."""
+    parts: builtins.int
+    block_bytes: builtins.int
+    prompt_tokens: builtins.int
+    """The rest count since the start. Hits include those in an engine's own cache."""
+    hit_tokens: builtins.int
+    @property
+    def space(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelSpace]:
+        """Estimated from a sample, in a tier of more than 16,384 pieces."""
+
+    @property
+    def tokens_by_cause(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """For the prompts of engines that account for their tokens. docs/monitoring.md has the causes."""
+
+    def __init__(
+        self,
+        *,
+        tag: builtins.int = ...,
+        name: builtins.str = ...,
+        block_tokens: builtins.int = ...,
+        parts: builtins.int = ...,
+        block_bytes: builtins.int = ...,
+        space: collections.abc.Iterable[global___ModelSpace] | None = ...,
+        prompt_tokens: builtins.int = ...,
+        hit_tokens: builtins.int = ...,
+        tokens_by_cause: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_bytes", b"block_bytes", "block_tokens", b"block_tokens", "hit_tokens", b"hit_tokens", "name", b"name", "parts", b"parts", "prompt_tokens", b"prompt_tokens", "space", b"space", "tag", b"tag", "tokens_by_cause", b"tokens_by_cause"]) -> None: ...
+
+global___ModelStatus = ModelStatus
+
+@typing.final
+class ModelSpace(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIER_FIELD_NUMBER: builtins.int
+    PIECES_FIELD_NUMBER: builtins.int
+    PAYLOAD_BYTES_FIELD_NUMBER: builtins.int
+    tier: builtins.str
+    """"memory", "disk" or "backing"."""
+    pieces: builtins.int
+    payload_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        tier: builtins.str = ...,
+        pieces: builtins.int = ...,
+        payload_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["payload_bytes", b"payload_bytes", "pieces", b"pieces", "tier", b"tier"]) -> None: ...
+
+global___ModelSpace = ModelSpace
+
+@typing.final
+class TrafficRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    FIRST_BATCH_FIELD_NUMBER: builtins.int
+    token: builtins.str
+    """A tenant's token, or the admin token and a tenant's name."""
+    tenant: builtins.str
+    first_batch: builtins.int
+    """Batches are numbered from 0 each time that the shard starts."""
+    def __init__(
+        self,
+        *,
+        token: builtins.str = ...,
+        tenant: builtins.str = ...,
+        first_batch: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_batch", b"first_batch", "tenant", b"tenant", "token", b"token"]) -> None: ...
+
+global___TrafficRequest = TrafficRequest
+
+@typing.final
+class TrafficReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_BATCH_FIELD_NUMBER: builtins.int
+    END_BATCH_FIELD_NUMBER: builtins.int
+    BATCHES_FIELD_NUMBER: builtins.int
+    SIZE_BYTES_FIELD_NUMBER: builtins.int
+    NOW_US_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    STARTED_AT_US_FIELD_NUMBER: builtins.int
+    first_batch: builtins.int
+    """The number of the first of `batches`. It is higher than was asked if some were forgotten."""
+    end_batch: builtins.int
+    """The number that the next batch to arrive will get."""
+    size_bytes: builtins.int
+    """The size of all batches that the shard has."""
+    now_us: builtins.int
+    """By the clock that dates the batches, which the shards of a cluster share."""
+    policy: builtins.str
+    """The shard's --policy."""
+    started_at_us: builtins.int
+    """It changes when the shard restarts, and the numbers of batches begin anew."""
+    @property
+    def batches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TrafficBatch]: ...
+    def __init__(
+        self,
+        *,
+        first_batch: builtins.int = ...,
+        end_batch: builtins.int = ...,
+        batches: collections.abc.Iterable[global___TrafficBatch] | None = ...,
+        size_bytes: builtins.int = ...,
+        now_us: builtins.int = ...,
+        policy: builtins.str = ...,
+        started_at_us: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "end_batch", b"end_batch", "first_batch", b"first_batch", "now_us", b"now_us", "policy", b"policy", "size_bytes", b"size_bytes", "started_at_us", b"started_at_us"]) -> None: ...
+
+global___TrafficReply = TrafficReply
+
+@typing.final
+class TrafficBatch(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AT_US_FIELD_NUMBER: builtins.int
+    LOG_FIELD_NUMBER: builtins.int
+    at_us: builtins.int
+    log: builtins.bytes
+    """A ServedLog, as a client sent it. The shard has not checked it."""
+    def __init__(
+        self,
+        *,
+        at_us: builtins.int = ...,
+        log: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at_us", b"at_us", "log", b"log"]) -> None: ...
+
+global___TrafficBatch = TrafficBatch
+
+@typing.final
+class ServedLog(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROMPTS_FIELD_NUMBER: builtins.int
+    LEFT_OUT_PROMPTS_FIELD_NUMBER: builtins.int
+    left_out_prompts: builtins.int
+    """The client had more prompts than one batch takes."""
+    @property
+    def prompts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Served]: ...
+    def __init__(
+        self,
+        *,
+        prompts: collections.abc.Iterable[global___Served] | None = ...,
+        left_out_prompts: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["left_out_prompts", b"left_out_prompts", "prompts", b"prompts"]) -> None: ...
+
+global___ServedLog = ServedLog
+
+@typing.final
+class Served(google.protobuf.message.Message):
+    """One prompt: a plain client's lookup, or a request that an engine has finished."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AGE_US_FIELD_NUMBER: builtins.int
+    HASHES_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    BLOCK_TOKENS_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    HIT_BLOCKS_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: builtins.int
+    CHECKPOINT_BYTES_FIELD_NUMBER: builtins.int
+    ENGINE_BLOCKS_FIELD_NUMBER: builtins.int
+    ANSWER_TOKENS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    age_us: builtins.int
+    """The time from then until the batch was sent."""
+    hashes: builtins.bytes
+    """A uint32 for each block, which is a hash of its key. An engine's include the answer's blocks."""
+    tokens: builtins.int
+    """Both are 0 for keys that did not come from a Namespace."""
+    block_tokens: builtins.int
+    parts: builtins.int
+    hit_blocks: builtins.int
+    replica: builtins.int
+    """Only an engine sets the rest. `replica` is as Report.run."""
+    block_bytes: builtins.int
+    checkpoint_bytes: builtins.int
+    engine_blocks: builtins.int
+    """The blocks that the engine's own cache has room for."""
+    answer_tokens: builtins.int
+    model: builtins.int
+    """As in Reserve. Plain clients set this too."""
+    def __init__(
+        self,
+        *,
+        age_us: builtins.int = ...,
+        hashes: builtins.bytes = ...,
+        tokens: builtins.int = ...,
+        block_tokens: builtins.int = ...,
+        parts: builtins.int = ...,
+        hit_blocks: builtins.int = ...,
+        replica: builtins.int = ...,
+        block_bytes: builtins.int = ...,
+        checkpoint_bytes: builtins.int = ...,
+        engine_blocks: builtins.int = ...,
+        answer_tokens: builtins.int = ...,
+        model: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_us", b"age_us", "answer_tokens", b"answer_tokens", "block_bytes", b"block_bytes", "block_tokens", b"block_tokens", "checkpoint_bytes", b"checkpoint_bytes", "engine_blocks", b"engine_blocks", "hashes", b"hashes", "hit_blocks", b"hit_blocks", "model", b"model", "parts", b"parts", "replica", b"replica", "tokens", b"tokens"]) -> None: ...
+
+global___Served = Served
 
 @typing.final
 class TenantStatus(google.protobuf.message.Message):
@@ -653,20 +906,24 @@ class TenantStatus(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     POOL_FIELD_NUMBER: builtins.int
     TIERS_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
     name: builtins.str
     @property
     def pool(self) -> global___PoolStatus: ...
     @property
     def tiers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TierStatus]: ...
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelStatus]: ...
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         pool: global___PoolStatus | None = ...,
         tiers: collections.abc.Iterable[global___TierStatus] | None = ...,
+        models: collections.abc.Iterable[global___ModelStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pool", b"pool"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "pool", b"pool", "tiers", b"tiers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["models", b"models", "name", b"name", "pool", b"pool", "tiers", b"tiers"]) -> None: ...
 
 global___TenantStatus = TenantStatus
 
@@ -1157,16 +1414,20 @@ class LookupRequest(google.protobuf.message.Message):
 
     KEYS_FIELD_NUMBER: builtins.int
     TOKEN_FIELD_NUMBER: builtins.int
+    EXPLAIN_FIELD_NUMBER: builtins.int
     keys: builtins.bytes
     token: builtins.str
     """The token is used only over gRPC. On a frame connection, the Hello names the tenant."""
+    explain: builtins.bool
+    """Asks for `causes`, on a frame connection."""
     def __init__(
         self,
         *,
         keys: builtins.bytes = ...,
         token: builtins.str = ...,
+        explain: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["keys", b"keys", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["explain", b"explain", "keys", b"keys", "token", b"token"]) -> None: ...
 
 global___LookupRequest = LookupRequest
 
@@ -1175,14 +1436,20 @@ class LookupReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     COUNT_FIELD_NUMBER: builtins.int
+    CAUSES_FIELD_NUMBER: builtins.int
     count: builtins.int
     """How many leading keys are stored."""
+    causes: builtins.bytes
+    """A byte for each key. The block is in memory (1), on disk (2) or in the backing store (3), or
+    it is new (4), or it was evicted (5), has expired (6) or was purged (7).
+    """
     def __init__(
         self,
         *,
         count: builtins.int = ...,
+        causes: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["causes", b"causes", "count", b"count"]) -> None: ...
 
 global___LookupReply = LookupReply
 
@@ -1191,15 +1458,44 @@ class Heartbeat(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TOPOLOGY_DIGEST_FIELD_NUMBER: builtins.int
+    TRAFFIC_FIELD_NUMBER: builtins.int
     topology_digest: builtins.int
+    @property
+    def traffic(self) -> global___Traffic: ...
     def __init__(
         self,
         *,
         topology_digest: builtins.int = ...,
+        traffic: global___Traffic | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["topology_digest", b"topology_digest"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["traffic", b"traffic"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["topology_digest", b"topology_digest", "traffic", b"traffic"]) -> None: ...
 
 global___Heartbeat = Heartbeat
+
+@typing.final
+class Traffic(google.protobuf.message.Message):
+    """The client's prompts since it last told any shard of them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOG_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
+    log: builtins.bytes
+    """A ServedLog of at most 4 MiB."""
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelStatus]:
+        """What those prompts add to each model's counts."""
+
+    def __init__(
+        self,
+        *,
+        log: builtins.bytes = ...,
+        models: collections.abc.Iterable[global___ModelStatus] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["log", b"log", "models", b"models"]) -> None: ...
+
+global___Traffic = Traffic
 
 @typing.final
 class News(google.protobuf.message.Message):
@@ -1246,6 +1542,7 @@ class Probe(google.protobuf.message.Message):
     RECOGNIZE_FIELD_NUMBER: builtins.int
     SESSION_FIELD_NUMBER: builtins.int
     PREFETCH_FIELD_NUMBER: builtins.int
+    EXPLAIN_FIELD_NUMBER: builtins.int
     keys: builtins.bytes
     """The keys whose first owner this shard is. They are counted as a lookup, and fetched into
     memory. `other_keys` are only checked.
@@ -1258,6 +1555,7 @@ class Probe(google.protobuf.message.Message):
     session: builtins.int
     prefetch: builtins.bool
     """`keys` are fetched into memory to stay there, and are not counted as a lookup."""
+    explain: builtins.bool
     def __init__(
         self,
         *,
@@ -1267,8 +1565,9 @@ class Probe(google.protobuf.message.Message):
         recognize: builtins.bool = ...,
         session: builtins.int = ...,
         prefetch: builtins.bool = ...,
+        explain: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["keys", b"keys", "other_keys", b"other_keys", "prefetch", b"prefetch", "recognize", b"recognize", "session", b"session", "were_read", b"were_read"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["explain", b"explain", "keys", b"keys", "other_keys", b"other_keys", "prefetch", b"prefetch", "recognize", b"recognize", "session", b"session", "were_read", b"were_read"]) -> None: ...
 
 global___Probe = Probe
 
@@ -1279,12 +1578,15 @@ class Probed(google.protobuf.message.Message):
     PRESENT_FIELD_NUMBER: builtins.int
     KNOWN_KEYS_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
+    CAUSES_FIELD_NUMBER: builtins.int
     present: builtins.bytes
     """A byte for each of `keys` and then of `other_keys`, which is 1 if the block is stored."""
     known_keys: builtins.int
     """For `recognize`: how many keys lead up to the deepest one that the shard has seen before, and
     what that says of the prompt.
     """
+    causes: builtins.bytes
+    """For `explain`: as in LookupReply, for each key of `present`."""
     @property
     def prompt(self) -> global___Prompt: ...
     def __init__(
@@ -1293,9 +1595,10 @@ class Probed(google.protobuf.message.Message):
         present: builtins.bytes = ...,
         known_keys: builtins.int = ...,
         prompt: global___Prompt | None = ...,
+        causes: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["known_keys", b"known_keys", "present", b"present", "prompt", b"prompt"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["causes", b"causes", "known_keys", b"known_keys", "present", b"present", "prompt", b"prompt"]) -> None: ...
 
 global___Probed = Probed
 

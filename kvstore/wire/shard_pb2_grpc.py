@@ -56,6 +56,11 @@ class ShardStub(object):
                 request_serializer=kvstore_dot_wire_dot_shard__pb2.StatusRequest.SerializeToString,
                 response_deserializer=kvstore_dot_wire_dot_shard__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.ReadTraffic = channel.unary_unary(
+                '/kvstore.v1.Shard/ReadTraffic',
+                request_serializer=kvstore_dot_wire_dot_shard__pb2.TrafficRequest.SerializeToString,
+                response_deserializer=kvstore_dot_wire_dot_shard__pb2.TrafficReply.FromString,
+                _registered_method=True)
         self.Purge = channel.unary_unary(
                 '/kvstore.v1.Shard/Purge',
                 request_serializer=kvstore_dot_wire_dot_shard__pb2.PurgeRequest.SerializeToString,
@@ -106,6 +111,14 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadTraffic(self, request, context):
+        """Reads the prompts that clients have told this shard of. A cluster's traffic is that of all its
+        shards together.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Purge(self, request, context):
         """The rest need the admin token. If the shard has no token of any kind, they need a caller
         on the shard's own host.
@@ -151,6 +164,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=kvstore_dot_wire_dot_shard__pb2.StatusRequest.FromString,
                     response_serializer=kvstore_dot_wire_dot_shard__pb2.StatusReply.SerializeToString,
+            ),
+            'ReadTraffic': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadTraffic,
+                    request_deserializer=kvstore_dot_wire_dot_shard__pb2.TrafficRequest.FromString,
+                    response_serializer=kvstore_dot_wire_dot_shard__pb2.TrafficReply.SerializeToString,
             ),
             'Purge': grpc.unary_unary_rpc_method_handler(
                     servicer.Purge,
@@ -278,6 +296,33 @@ class Shard(object):
             '/kvstore.v1.Shard/Status',
             kvstore_dot_wire_dot_shard__pb2.StatusRequest.SerializeToString,
             kvstore_dot_wire_dot_shard__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadTraffic(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.Shard/ReadTraffic',
+            kvstore_dot_wire_dot_shard__pb2.TrafficRequest.SerializeToString,
+            kvstore_dot_wire_dot_shard__pb2.TrafficReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -60,6 +60,14 @@ class ShardStub:
         kvstore.wire.shard_pb2.StatusReply,
     ]
 
+    ReadTraffic: grpc.UnaryUnaryMultiCallable[
+        kvstore.wire.shard_pb2.TrafficRequest,
+        kvstore.wire.shard_pb2.TrafficReply,
+    ]
+    """Reads the prompts that clients have told this shard of. A cluster's traffic is that of all its
+    shards together.
+    """
+
     Purge: grpc.UnaryUnaryMultiCallable[
         kvstore.wire.shard_pb2.PurgeRequest,
         kvstore.wire.shard_pb2.PurgeReply,
@@ -109,6 +117,14 @@ class ShardAsyncStub:
         kvstore.wire.shard_pb2.StatusRequest,
         kvstore.wire.shard_pb2.StatusReply,
     ]
+
+    ReadTraffic: grpc.aio.UnaryUnaryMultiCallable[
+        kvstore.wire.shard_pb2.TrafficRequest,
+        kvstore.wire.shard_pb2.TrafficReply,
+    ]
+    """Reads the prompts that clients have told this shard of. A cluster's traffic is that of all its
+    shards together.
+    """
 
     Purge: grpc.aio.UnaryUnaryMultiCallable[
         kvstore.wire.shard_pb2.PurgeRequest,
@@ -167,6 +183,16 @@ class ShardServicer(metaclass=abc.ABCMeta):
         request: kvstore.wire.shard_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> typing.Union[kvstore.wire.shard_pb2.StatusReply, collections.abc.Awaitable[kvstore.wire.shard_pb2.StatusReply]]: ...
+
+    @abc.abstractmethod
+    def ReadTraffic(
+        self,
+        request: kvstore.wire.shard_pb2.TrafficRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kvstore.wire.shard_pb2.TrafficReply, collections.abc.Awaitable[kvstore.wire.shard_pb2.TrafficReply]]:
+        """Reads the prompts that clients have told this shard of. A cluster's traffic is that of all its
+        shards together.
+        """
 
     @abc.abstractmethod
     def Purge(

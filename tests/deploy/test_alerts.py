@@ -33,6 +33,10 @@ HEALTHY = {
     ("kvstore_connections", ""): "3000x240",
     ("kvstore_lookup_hit_blocks_total", ""): "0+900x240",
     ("kvstore_lookup_miss_blocks_total", ""): "0+100x240",
+    # This replica's lookups all come too late, but its saves still arrive.
+    ("vllm:kvstore_prompt_tokens_total", 'cause="late"'): "0+900x240",
+    ("vllm:kvstore_prompt_tokens_total", 'cause="new"'): "0+900x240",
+    ("vllm:kvstore_saved_tokens_total", ""): "0+900x240",
 }
 FAULTS = [
     ("KVStoreDown KVStoreShardDown", ("up", ""), "1x220 0x20"),
@@ -48,6 +52,7 @@ FAULTS = [
     ("KVStoreSlowLookups", ("kvstore_request_seconds_bucket", f'{LOOKUP}, le="0.01"'), "0+900x240"),
     ("KVStoreConnectionsNearLimit", ("kvstore_connections", ""), "4000x240"),
     ("KVStoreHitRateFell", ("kvstore_lookup_hit_blocks_total", ""), "0+900x180 162000x60"),
+    ("KVStoreReplicaNotSharing", ("vllm:kvstore_saved_tokens_total", ""), "0+900x200 180000x40"),
 ]
 
 

@@ -80,23 +80,29 @@ def test_it_does_not_start_without_a_token():
 def test_every_query_of_the_dashboard_has_data(hosts):
     queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
     rounds = iter(range(10**6))
-    with kvstore.connect(f"{hosts['shard-1'].ip}:7400", token=TOKEN, timeout_s=20) as cache:
+    with (
+        kvstore.connect(f"{hosts['shard-1'].ip}:7400", token=TOKEN, timeout_s=20) as cache,
+        cache.replica("engine", kvstore.Namespace("model", "r", "l", 16)) as replica,
+    ):
 
         def all_have():
             keys = chain(next(rounds), 32)
             put(cache, keys, 16 * KIB), cache.lookup(keys), checked_get(cache, keys, 16 * KIB)
+            replica.account(keys, {kvstore.TokenCause.MEMORY: 512})
             queries[:] = [query for query in queries if not has_data(hosts, query)]
             return not queries
 
         with suppress(AssertionError):
-            wait_until(all_have, 60)
+            wait_until(all_have, 120)
     assert queries == []
     wait_until(lambda: has_data(hosts, "count(kvstore_cluster_shards == 3) == 3"))
 
 
 def test_the_alerts_are_loaded_and_read_only_metrics_that_shards_have(hosts):
     rules = wait_until(lambda: ask(hosts, "rules"))["groups"][0]["rules"]
-    names = {name for rule in rules for name in re.findall(r"\b(\w+_\w+)\{", rule["query"])}
+    names = {
+        name for rule in rules for name in re.findall(r"(?<!vllm:)\b(\w+_\w+)\{", rule["query"])
+    }
     assert len(names) > 12
     for name in names:
         wait_until(lambda name=name: has_data(hosts, name))

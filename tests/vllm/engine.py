@@ -34,6 +34,7 @@ from kvstore_vllm import KVStoreConnector
 BLOCK = 128
 LAYERS, HEADS, VOCABULARY = 4, 4, 1000
 BLOCK_BYTES = BLOCK * LAYERS * HEADS * 32
+HITS = ("engine", "memory", "disk", "backing")
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -175,6 +176,8 @@ class Engine:
         self._in_flight, self._depth = deque(), config.max_concurrent_batches
         self._tokens, self._numbers = {}, itertools.count()
         self.counts, self.computed, self.handed_on = Counter(), Counter(), {}
+        # The prompt tokens of finished requests, by cause.
+        self.account = Counter()
         self.run()
 
     def add(self, tokens, max_tokens=1, kv_transfer_params=None, sampling=None, **more):
@@ -215,9 +218,14 @@ class Engine:
 
     def reused(self, tokens, max_tokens=1, **more):
         """Serves one request, and says how many of its prompt's tokens were not computed."""
+        before, is_alone = self.account.copy(), not self.scheduler.requests
         request = self.add(tokens, max_tokens, **more)
         self.run()
-        return self.reused_by(request)
+        reused, self.last_account = self.reused_by(request), self.account - before
+        if is_alone and self.connector is self.scheduler.connector:
+            assert self.last_account.total() == len(tokens)
+            assert sum(self.last_account[cause] for cause in HITS) == reused
+        return reused
 
     def reused_by(self, request):
         assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
@@ -260,4 +268,9 @@ class Engine:
                 each.kv_transfer_params.pop("remote_prefill_cached_tokens", None)  # vLLM's own.
                 self.handed_on[each.request_id] = each.kv_transfer_params
             if outputs.scheduler_stats and (counts := outputs.scheduler_stats.kv_connector_stats):
-                self.counts.update(counts.get("KVStoreConnector", counts))
+                for name, amount in counts.get("KVStoreConnector", counts).items():
+                    kind, _, cause = name.partition(":")
+                    if kind == "prompt_tokens":
+                        self.account[cause] += amount
+                    else:
+                        self.counts[name] += amount

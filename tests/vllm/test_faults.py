@@ -4,9 +4,11 @@ import random
 import signal
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 from engine import BLOCK, BLOCK_BYTES, prompt
 
+from kvstore import TokenCause
 from kvstore.client import Client
 from kvstore.engine.loader import Loader
 from kvstore.engine.paged import PagedKV
@@ -63,7 +65,7 @@ def test_blocks_evicted_between_lookup_and_load_are_computed_and_stored(start_en
 
 
 @pytest.mark.parametrize(
-    ("kind", "method"), [(Client, "lookup"), (Client, "get"), (PagedKV, "scatter_extents")]
+    ("kind", "method"), [(Client, "explain"), (Client, "get"), (PagedKV, "scatter_extents")]
 )
 def test_an_exception_in_a_load_is_a_miss(start_engine, kind, method):
     engine = start_engine()
@@ -98,7 +100,7 @@ def test_a_lookup_that_finds_the_shard_gone_counts_as_a_fallback(start_engine, m
     engine = start_engine()
     seen = iter(["shm"])
     monkeypatch.setattr(Client, "transport", property(lambda _: next(seen, None)))
-    monkeypatch.setattr(Client, "lookup", lambda *_: 0)
+    monkeypatch.setattr(Client, "explain", lambda _, keys: np.full(len(keys), TokenCause.NEW))
     monkeypatch.setattr("kvstore_vllm.loads._IDLE_LOOKUP_S", 60)
     assert engine.reused(PROMPT) == 0
     assert engine.counts["fallbacks:unavailable"] == 1
@@ -200,7 +202,7 @@ def test_a_slow_lookup_holds_up_no_step_and_its_own_request_only_briefly(start_e
     monkeypatch.setattr("kvstore_vllm.loads._IDLE_LOOKUP_S", 3600)
     engine = start_engine()
     running = engine.add(prompt(5), max_tokens=30)
-    with held(Client, "lookup") as reached:
+    with held(Client, "explain") as reached:
         request = engine.add(PROMPT)
         wait_until(reached)
         engine.run(until=running.is_finished)

@@ -115,7 +115,7 @@ def test_the_state_at_the_end_of_an_answer_is_stored_where_vllm_keeps_it(start_e
 
 
 @pytest.mark.parametrize("family", SMALL)
-@pytest.mark.parametrize("methods", [("lookup", "present", "get"), ("get",)], ids=len)
+@pytest.mark.parametrize("methods", [("explain", "present", "get"), ("get",)], ids=len)
 def test_losing_any_one_piece_shortens_the_hit(start_engine, family, methods):
     a, b = start_engine(**family(2)), start_engine(**family(2, role="kv_consumer"))
     tokens = prompt(4 * BLOCK + 9)
@@ -156,7 +156,7 @@ def test_a_prompt_that_both_have_is_not_copied_again_if_its_lookup_is_slow(start
     engine, tokens = start_engine(**family()), prompt(3 * BLOCK + 9)
     engine.reused(tokens)
     saved_bytes = engine.counts["saved_bytes"]
-    with held(Client, "lookup") as reached:
+    with held(Client, "explain") as reached:
         request = engine.add(tokens, max_tokens=20)
         wait_until(reached)
         engine.step()

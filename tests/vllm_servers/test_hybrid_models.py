@@ -156,3 +156,16 @@ def test_a_reload_from_disk_after_a_restart_answers_the_same(pair):
     wait_until(lambda: ask(pair.b, next(fresh)) and status(pair.shard).pool.written_bytes)
     answer = reloaded(pair.b, prompt)
     assert (answer.cached_tokens, answer.top_logprobs) == (3 * pair.block, own.top_logprobs)
+
+
+def test_a_branch_without_a_checkpoint_and_the_own_cache_are_accounted_for(pair):
+    def account(prompt):
+        asked = {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": {"kvstore_explain": True}}
+        answer = json.loads(pair.b.post("/v1/completions", model=MODEL_NAME, **asked))
+        return answer["kv_transfer_params"]["kvstore_account"]
+
+    block = pair.block
+    saved(pair.a, first := text(3 * block + 9, seed="account"))
+    branch = first[:block] + text(block + 9, seed="branch")
+    assert account(branch) == {"no_checkpoint": block, "new": block + 9}
+    assert account(branch) == {"engine": 2 * block, "new": 9}

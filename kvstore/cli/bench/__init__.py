@@ -6,6 +6,7 @@ import click
 
 from kvstore.cli.bench.cluster import bench_cluster
 from kvstore.cli.bench.eviction import bench_eviction
+from kvstore.cli.bench.forecast import bench_forecast
 from kvstore.cli.bench.gpu import bench_gpu
 from kvstore.cli.bench.hf import bench_hf
 from kvstore.cli.bench.load import bench_load
@@ -31,6 +32,7 @@ class _Benchmarks(click.Group):
     commands=[
         bench_cluster,
         bench_eviction,
+        bench_forecast,
         bench_gpu,
         bench_hf,
         bench_load,

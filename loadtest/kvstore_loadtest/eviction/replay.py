@@ -49,6 +49,7 @@ class RealTier:
                 names = shard_ids(self._shard_count)
                 shards = [cluster.add(self._shard_bytes, "--id", name) for name in names]
                 cluster.settle(*shards)
+            self.shards = shards
             self._cache = stack.enter_context(kvstore.connect(shards[0].address, timeout_s=30))
             self._replicas = [
                 stack.enter_context(self._cache.replica(f"replica-{number}"))
@@ -61,12 +62,16 @@ class RealTier:
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
+    def disconnect(self) -> None:
+        """Closes the client, which then tells the shards of its last prompts."""
+        self._cache.close()
+
     def serve(self, step: Step) -> int:
         self.wait_until(step.at_s)
         keys, local = self._keys(step.chain), step.local_blocks
         self._parents.update(zip(keys[1:], keys, strict=False))
-        found = keys[local : local + self._cache.lookup(keys[local:])]
-        loaded = self._get(found)
+        found_blocks = self._cache.lookup(keys[local:], is_prompt=not self._replicas)
+        loaded = self._get(keys[local : local + found_blocks])
         if not self._replicas:
             self._put(keys, [position >= loaded for position in range(len(keys))])
             return loaded
@@ -86,7 +91,7 @@ class RealTier:
         return self.lookup(blocks) == len(blocks)
 
     def lookup(self, blocks: Sequence[int]) -> int:
-        return self._cache.lookup(self._keys(blocks))
+        return self._cache.lookup(self._keys(blocks), is_prompt=False)
 
     def get(self, blocks: Sequence[int]) -> None:
         self._get(self._keys(blocks))

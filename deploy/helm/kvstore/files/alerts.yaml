@@ -103,3 +103,16 @@ groups:
         annotations:
           summary: The hit rate is under half of the last day's.
           runbook: docs/runbook.md#kvstorehitratefell
+      - alert: KVStoreReplicaNotSharing
+        # This reads vLLM's own metrics, because the tier hears nothing from such a replica.
+        expr: |
+          sum by (job, namespace, instance) (
+            rate(vllm:kvstore_prompt_tokens_total{cause=~"lost_shard|late|unshared"}[10m]))
+            / sum by (job, namespace, instance) (
+              rate(vllm:kvstore_prompt_tokens_total{cause!~"engine|new"}[10m])) > 0.95
+          unless sum by (job, namespace, instance) (rate(vllm:kvstore_saved_tokens_total[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} serves prompts, but neither loads nor saves any."
+          runbook: docs/runbook.md#kvstorereplicanotsharing
