@@ -45,7 +45,9 @@ jobs:
       - run: pipx run 'cibuildwheel~=3.0' --output-dir dist
         env:
           CIBW_BUILD: cp311-manylinux_*
-          CIBW_TEST_COMMAND: kvstore demo
+          # auditwheel refuses an extension that names no libc, and one of ours needs none.
+          CIBW_ENVIRONMENT: LDFLAGS=-Wl,--no-as-needed
+          CIBW_TEST_COMMAND: python -P {project}/tests/deploy/check_install.py
       - if: runner.arch == 'X64'
         run: pipx run build --sdist --outdir dist
       - uses: actions/upload-artifact@v4
@@ -72,7 +74,9 @@ jobs:
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc /opt/hostedtoolcache
       - run: docker build -f deploy/Dockerfile --target "$NAME" --build-arg EXTRAS -t built .
       - if: matrix.image == 'kvstore'
-        run: docker run --rm --network none --entrypoint env built -i /opt/kvstore/bin/kvstore demo
+        run: |
+          docker run --rm --network none -i --entrypoint python3 built - \
+            < tests/deploy/check_install.py
       - if: matrix.image == 'kvstore' && matrix.extras == 'ucx'
         run: |
           docker run --rm --network none -i --user 0 --entrypoint python3 built - \

@@ -72,6 +72,12 @@ def has_data(hosts, query):
     return found and any(each["value"][1] != "NaN" for each in found["result"])
 
 
+def test_the_image_passes_the_release_workflows_check(network, images):
+    script = (REPOSITORY / "tests/deploy/check_install.py").read_text()
+    within = images["kvstore"].sandbox({}, {})
+    assert "served them" in run(*within, "python3", "-", input=script)
+
+
 def test_it_does_not_start_without_a_token():
     with pytest.raises(AssertionError, match="a secret of your choice"):
         resolve()
