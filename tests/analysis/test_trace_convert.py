@@ -170,7 +170,7 @@ def test_what_is_left_out_is_counted(convert):
         (f"INFO {FIRST}", "not one JSON object"),
         ('{"prompt": "caf\udce9"}', "not one JSON object in UTF-8"),
         (json.dumps(FIRST).encode("utf-16-le").decode(), "not UTF-8 text"),
-        ([FIRST], "expected an object: the file is not an array"),
+        ([FIRST], "expected an object: write one object a line"),
         (FIRST | {"timestamp": 61.5}, "timestamp is 61.5, which is no Unix time"),
         (FIRST | {"time": "01/02/2026"}, "time must be a Unix time or a date"),
         ({"messages": "red"}, "messages must be a list of objects"),

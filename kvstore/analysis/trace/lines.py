@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 MAX_LINE_BYTES = 8 << 20
-NOT_AN_ARRAY = "the file is not an array but an object a line, which `jq -c '.[]'` makes of one"
+NOT_AN_ARRAY = "write one object a line and not an array, which `jq -c '.[]'` converts"
 _GZIP_MAGIC = b"\x1f\x8b"
 
 

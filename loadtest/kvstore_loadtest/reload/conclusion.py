@@ -97,7 +97,7 @@ def _gains(cells: list[Cell], share: float) -> Iterator[Gain]:
             concurrency=concurrency,
             source=reload.source,
             engine_hit_share=share,
-            engine_cache_s=own and own_s,
+            engine_cache_s=own_s if own else None,
             recompute_s=recompute.first_token_s.p50,
             reload_s=reload.first_token_s.p50,
             today_s=share * own_s + (1 - share) * recompute.first_token_s.p50,

@@ -85,7 +85,8 @@ class Sweep:
         self.facts["Cache salt"] = self._salt
 
     def run(self, meter: Meter, step: Callable[[str], None]) -> list[Burst]:
-        settings, bursts = self._settings, []
+        settings = self._settings
+        bursts: list[Burst] = []
         for turn in range(settings.rounds):
             writer, reader = (self._servers[(turn + i) % len(self._servers)] for i in (0, 1))
             # What a reader has loaded once, its own cache would serve the next time.
