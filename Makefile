@@ -115,8 +115,8 @@ test-vllm-newest: .venv/vllm/installed .venv/vllm-newest/installed
 test-sglang: install .venv/sglang/installed sglang-tools
 	PYTHONPATH=.venv/sglang $(BIN)/pytest tests/sglang
 
-test-dynamo: install iproute2 .venv/dynamo/installed
-	DO_NOT_TRACK=1 PYTHONPATH=.venv/dynamo $(call apart,$(BIN)/pytest tests/dynamo_router)
+test-dynamo: install iproute2 .venv/dynamo/installed .venv/vllm/installed
+	DO_NOT_TRACK=1 PYTHONPATH=.venv/dynamo $(call apart,$(VLLM)/pytest tests/dynamo_router)
 
 test-gpu: $(GPU_ENVIRONMENT)
 	$(GPU_PYTHON) -m pytest -m gpu $(GPU_TESTS)

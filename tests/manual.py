@@ -19,7 +19,7 @@ set -eo pipefail
 ip link set lo up
 kvstore() {
   case $1 in
-    serve | cluster | route) ;;
+    serve | cluster | route | events) ;;
     *) command kvstore "$@"; return ;;
   esac
   local log=$(mktemp -p .)
@@ -34,7 +34,7 @@ curl() {
     *) command curl "$@" ;;
   esac
 }
-python() { [ "$2" = sglang.launch_server ] || command python "$@"; }
+python() { case $2 in sglang.launch_server | dynamo.*) ;; *) command python "$@" ;; esac; }
 for name in docker helm make pip vllm .venv/bin/pytest; do eval "$name() { :; }"; done
 """
 

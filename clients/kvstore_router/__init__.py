@@ -1,1 +1,1 @@
-"""Routing that knows what the tier holds: a `proxy` of our own, and a bridge to `dynamo`."""
+"""Routing that knows what the tier holds: our `proxy`, `kv_events`, and a `dynamo` bridge."""

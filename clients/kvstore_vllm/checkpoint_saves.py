@@ -4,6 +4,7 @@ A checkpoint can weigh as much as thousands of tokens of KV, so one is saved onl
 prompt is likely to continue: at the end of the prompt, and where the prompt left a stored prefix.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from kvstore.engine.runs import TransferResult
@@ -35,7 +36,9 @@ class CheckpointSaves:
 
     tracker = None
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, on_saved: Callable[[Prefix, list[bytes]], None]) -> None:
+        """`on_saved` gets the keys of the chain that ends at each checkpoint that was stored."""
+        self._on_saved = on_saved
         self._context = context
         self._groups = context.groups
         self._has_recurrent_state = any(g.kind == "recurrent" for g in self._groups.checkpointed)
@@ -185,6 +188,7 @@ class CheckpointSaves:
             else:
                 context.counts.add("saved_checkpoints")
                 context.counts.add("saved_bytes", context.span_bytes(spans))
+                self._on_saved(prefix, keys)
 
         job = context.jobs.open(on_end, pages)
         if chain_parts := context.space.parts(self._groups.chained):

@@ -30,6 +30,7 @@ from kvstore_vllm.request_state import RequestState
 from kvstore_vllm.saves import ChainSaves
 from kvstore_vllm.settings import Settings, reports_its_cache
 from kvstore_vllm.sharing import KeySpace, Sharing
+from kvstore_vllm.tier_events import TierEvents
 
 # The head of the queue looks again now and then: others may have stored its prefix meanwhile.
 _REFRESHED_REQUESTS = 8
@@ -78,6 +79,7 @@ class SchedulerSide:
         self._has_siblings = len(outer.kv_connector_extra_config.get("connectors", ())) > 1
         self._queued_writes = QueuedWrites(config, outer.is_kv_consumer)
         self._replica_name = settings.replica_name(config.kv_transfer_config.engine_id)
+        self._events_address = settings.events
         self._client = settings.connect()
         self._costs = LoadCostModel(settings.always_load)
         self._counts = Counts({})
@@ -94,6 +96,9 @@ class SchedulerSide:
         self._manager = manager
         self._jobs = Jobs(manager.block_pool, self._config.parallel_config.world_size)
         self._checkpoints = Checkpoints(self._groups, manager)
+        self._events = TierEvents(
+            self._events_address, self._config, self._groups, manager, self._checkpoints
+        )
         self._lookups = Lookups(self._config, self._client, self._groups, self._checkpoints)
         self._pins = Pins(self._client, self._groups, self._lookups, self._jobs, self._counts)
         self._sharing = Sharing(self._config, self._groups, manager, self._change_key_space)
@@ -215,6 +220,7 @@ class SchedulerSide:
                 on_its_way &= max_tokens >= request.num_prompt_tokens
             if state.hints.pins:
                 self._pins.pin(load.prefix, is_final=True)
+            self._events.note_finished(load.prefix)
         if not self._requests:
             self._report_pace()
 
@@ -242,6 +248,7 @@ class SchedulerSide:
         if self._lookups:
             self._lookups.close()
             self._pins.close()
+            self._events.close()
         if self._planners:
             self._planners.replica.close()
         self._client.close()
@@ -278,7 +285,7 @@ class SchedulerSide:
         if self._planners:
             self._planners.saves.close()
             self._planners.replica.close()
-        space = self._sharing.space
+        space = self._events.space = self._sharing.space
         self._planners = self._new_planners(space) if space else None
         for followed in self._requests.values():
             followed.load = None
@@ -302,7 +309,7 @@ class SchedulerSide:
         )
         saves: ChainSaves | CheckpointSaves
         if groups.checkpointed:
-            saves = CheckpointSaves(context)
+            saves = CheckpointSaves(context, self._events.note_saved)
         else:
             saves = ChainSaves(context, replica if reports_its_cache(config, groups) else None)
         loads = LoadPlanner(context, self._client, self._lookups, self._costs)

@@ -21,6 +21,7 @@ class Settings:
     always_load: bool = False
     name: str = ""
     fp8: bool = False
+    events: str = ""
 
     @classmethod
     def read(cls, given: dict[str, Any]) -> Self:

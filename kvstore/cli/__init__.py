@@ -11,6 +11,7 @@ from kvstore.cli.diagnose import diagnose
 from kvstore.cli.doctor import doctor
 from kvstore.cli.drain import drain
 from kvstore.cli.dynamo import dynamo
+from kvstore.cli.events import events
 from kvstore.cli.forecast import forecast
 from kvstore.cli.loadtest import loadtest
 from kvstore.cli.plan import plan
@@ -38,7 +39,7 @@ _COMMANDS_BY_TASK: dict[str, list[click.Command]] = {
         warm,
         purge,
     ],
-    "Route requests": [route, dynamo],
+    "Route requests": [route, events, dynamo],
     "Plan capacity and find bottlenecks": [forecast, plan, simulate, trace, diagnose],
     "Try it on this machine": [demo, demo_vllm, cluster],
     "Measure and stress": [loadtest, bench, soak],

@@ -2,10 +2,11 @@
 
 import asyncio
 import threading
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 
 import msgspec
 import zmq
+from dynamo import _core
 from dynamo._core import SelectionService
 from xxhash import xxh3_64_intdigest
 
@@ -103,3 +104,44 @@ class Router:
             return await getattr(self._service, method)(request)
 
         return self._runner.run(call())
+
+
+@asynccontextmanager
+async def front_end(events, tokens):
+    """The publisher in Dynamo's own worker, which counts stores, and the router that it feeds."""
+    loop = asyncio.get_running_loop()
+    runtime = _core.DistributedRuntime(loop, "mem", "tcp", event_plane="zmq")
+    endpoint = runtime.endpoint("test.worker.generate")
+
+    async def generate(request):
+        yield request
+
+    serving = asyncio.ensure_future(endpoint.serve_endpoint(generate))
+    await _core.register_model(
+        *(_core.ModelInput.Tensor, _core.ModelType.TensorBased, endpoint, "model"),
+        worker_type=_core.WorkerType.Aggregated,
+        kv_cache_block_size=PAGE,
+        tensor_model_config={"name": "model", "inputs": [], "outputs": []},
+    )
+    publisher = _core.KvEventPublisher(
+        endpoint,
+        kv_block_size=PAGE,
+        enable_local_indexer=True,
+        zmq_endpoint=events,
+    )
+    router = await asyncio.to_thread(_core.KvRouter, endpoint, PAGE, _core.KvRouterConfig())
+
+    async def sees(*overlap):
+        async with asyncio.timeout(20):
+            while [overlap] != [
+                (row["device_blocks"], row["host_pinned_extension_blocks"])
+                for row in (await router.get_overlap_scores(tokens))["workers"]
+            ]:
+                await asyncio.sleep(0.01)
+
+    try:
+        yield sees
+    finally:
+        publisher.shutdown()
+        runtime.shutdown()
+        await serving

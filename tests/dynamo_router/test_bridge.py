@@ -10,8 +10,7 @@ from urllib.request import urlopen
 
 import pytest
 import zmq
-from dynamo import _core
-from neighbours import PAGE, SALT_TAG, Engine, Router
+from neighbours import PAGE, SALT_TAG, Engine, Router, front_end
 
 import kvstore
 from kvstore.keys import part_keys
@@ -274,37 +273,7 @@ def test_through_the_publisher_in_dynamos_own_worker(site):
     site.start_bridge()
 
     async def run():
-        loop = asyncio.get_running_loop()
-        runtime = _core.DistributedRuntime(loop, "mem", "tcp", event_plane="zmq")
-        endpoint = runtime.endpoint("test.worker.generate")
-
-        async def generate(request):
-            yield request
-
-        serving = asyncio.ensure_future(endpoint.serve_endpoint(generate))
-        await _core.register_model(
-            *(_core.ModelInput.Tensor, _core.ModelType.TensorBased, endpoint, "model"),
-            worker_type=_core.WorkerType.Aggregated,
-            kv_cache_block_size=PAGE,
-            tensor_model_config={"name": "model", "inputs": [], "outputs": []},
-        )
-        publisher = _core.KvEventPublisher(
-            endpoint,
-            kv_block_size=PAGE,
-            enable_local_indexer=True,
-            zmq_endpoint=site.endpoint("publish", 0),
-        )
-        router = await asyncio.to_thread(_core.KvRouter, endpoint, PAGE, _core.KvRouterConfig())
-
-        async def sees(*overlap):
-            async with asyncio.timeout(20):
-                while [overlap] != [
-                    (row["device_blocks"], row["host_pinned_extension_blocks"])
-                    for row in (await router.get_overlap_scores(PROMPT))["workers"]
-                ]:
-                    await asyncio.sleep(0.01)
-
-        try:
+        async with front_end(site.endpoint("publish", 0), PROMPT) as sees:
             site.engines[0].compute(PROMPT)
             site.engines[0].compute(PROMPT, first=8)
             site.save(PROMPT)
@@ -318,10 +287,6 @@ def test_through_the_publisher_in_dynamos_own_worker(site):
                 assert reader.poll(20_000)
             site.evict_everything()
             await sees(4, 0)
-        finally:
-            publisher.shutdown()
-            runtime.shutdown()
-            await serving
 
     asyncio.run(run())
 

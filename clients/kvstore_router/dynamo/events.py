@@ -16,6 +16,8 @@ ENGINE = "GPU"
 # Dynamo has no medium for a shared pool. A load from the tier costs about as much as one from
 # the worker's host memory, so that is what it should weigh.
 TIER = "CPU"
+# Dynamo's worker puts this before a request's salt, and its router reads no salt without it.
+_DYNAMO_SALT_TAG = "dynamo-cache-salt:"
 
 
 class Batch(msgspec.Struct, array_like=True):
@@ -84,8 +86,9 @@ def _stored_run(run: list[Page], medium: str) -> Event:
     first = run[0]
     extra_keys = [page.extra for page in run]
     # vLLM gives the salt with a prompt's first page only. Dynamo passes it on from the parent,
-    # but forgets it there as soon as either medium removes that parent.
-    if first.parent and first.salt:
+    # but forgets it there as soon as either medium removes that parent. llm-d would hash a
+    # repeated salt into the page, so only Dynamo's own salts are repeated.
+    if first.parent and first.salt and first.salt.startswith(_DYNAMO_SALT_TAG):
         extra_keys[0] = [*(first.extra or ()), first.salt]
     tokens = array("I", b"".join(page.packed_tokens for page in run))
     return {

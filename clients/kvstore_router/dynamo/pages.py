@@ -4,8 +4,10 @@ The tier knows only keys and Dynamo only tokens, so this is where the two meet.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import attrgetter
 from typing import Any
 
 Hash = int | bytes
@@ -102,6 +104,18 @@ class Pages:
             self.release(parent)
             if not parent.users:  # an old chain goes on shrinking before a newer one starts to
                 self._unused.move_to_end(parent.hash, last=False)
+
+
+def in_chains(pages: Iterable[Page]) -> list[Page]:
+    """Parents first, and in long runs."""
+    deepest_first = sorted(pages, key=attrgetter("end_token"), reverse=True)
+    left = set(deepest_first)
+    ordered: list[Page] = []
+    for tail in deepest_first:
+        run = list(takewhile(left.__contains__, tail.lineage()))
+        left.difference_update(run)
+        ordered += reversed(run)
+    return ordered
 
 
 def _salt(extra: list[Any], adapter: str | None) -> str | None:

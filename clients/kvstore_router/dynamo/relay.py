@@ -1,16 +1,15 @@
 """What one worker holds, from its events, and the events that tell a router so. No I/O."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import takewhile
-from operator import attrgetter
 
 import msgspec
 
 from kvstore_router.dynamo import events
 from kvstore_router.dynamo.events import Event
 from kvstore_router.dynamo.holdings import Holdings
-from kvstore_router.dynamo.pages import Page, Pages
+from kvstore_router.dynamo.pages import Page, Pages, in_chains
 
 _CALLER_FIELDS = ("lora_id", "session_id")
 
@@ -43,7 +42,7 @@ class Relay:
 
     def clear(self) -> list[Event]:
         """As removals, since Dynamo would clear the tier's pages with the worker's."""
-        tails_first = _in_chains(self._copies)[::-1]
+        tails_first = in_chains(self._copies)[::-1]
         self._copies.clear()
         for page in tails_first:
             self._release(page)
@@ -52,8 +51,8 @@ class Relay:
     def state(self) -> list[Event]:
         return [
             {"type": events.CLEARED},
-            *events.stored(_in_chains(self._copies), events.ENGINE),
-            *events.stored(_in_chains(self.tier.pages() if self.tier else ()), events.TIER),
+            *events.stored(in_chains(self._copies), events.ENGINE),
+            *events.stored(in_chains(self.tier.pages() if self.tier else ()), events.TIER),
         ]
 
     def _store(self, event: events.Stored) -> list[Page]:
@@ -94,15 +93,3 @@ class Relay:
     def _release(self, page: Page) -> None:
         self._pages.release(page)
         self._on_touch(page)
-
-
-def _in_chains(pages: Iterable[Page]) -> list[Page]:
-    """Parents first, and in long runs."""
-    deepest_first = sorted(pages, key=attrgetter("end_token"), reverse=True)
-    left = set(deepest_first)
-    ordered: list[Page] = []
-    for tail in deepest_first:
-        run = list(takewhile(left.__contains__, tail.lineage()))
-        left.difference_update(run)
-        ordered += reversed(run)
-    return ordered
