@@ -163,6 +163,7 @@ def test_a_withdrawn_token_stops_working_on_open_connections(tmp_path, port):
 
 
 def test_a_client_that_gets_the_new_token_first_keeps_its_hits(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.WARNING, "kvstore.client")
     ours, theirs = tmp_path / "client", tmp_path / "shard"
     monkeypatch.setenv("KVSTORE_TOKEN_FILE", save(ours, "old"))
     with (
