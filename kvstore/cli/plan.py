@@ -32,7 +32,7 @@ _KV_VALUE_BYTES = {"auto": None, "fp8": 1, "bfloat16": 2, "float16": 2, "float32
     "--kv-dtype",
     type=click.Choice(list(_KV_VALUE_BYTES), case_sensitive=False),
     default="auto",
-    help="auto is the model's dtype.",
+    help="auto is what the checkpoint declares, or else its dtype.",
 )
 @option(
     "--link",
@@ -41,10 +41,11 @@ _KV_VALUE_BYTES = {"auto": None, "fp8": 1, "bfloat16": 2, "float16": 2, "float32
     metavar="RATE",
     help="From a replica to the tier, like 400Gb/s or 6GB/s.  [default: 100Gb/s]",
 )
+@option("--rdma", is_flag=True, help="Plan for RDMA, which can fill the link, instead of TCP.")
 @option(
     "--tokens",
     type=click.IntRange(2, 1 << 26),
-    help="Of a prompt.  [default: 8192, the trace's mean, or 2048 if measured]",
+    help="Of a prompt.  [default: 8192 or two blocks, the trace's mean, or 2048 if measured]",
 )
 @option(
     "--rate",
@@ -65,7 +66,7 @@ _KV_VALUE_BYTES = {"auto": None, "fp8": 1, "bfloat16": 2, "float16": 2, "float32
     metavar="DURATION",
     help="How long new KV must stay, without a trace.",
 )
-@option("--trace", type=FILE, help="Size the tier for this file, in Mooncake's format.")
+@option("--trace", type=FILE, help="Size the tier for the requests of this trace.")
 @option(
     "--replicas",
     type=click.IntRange(0, MAX_REPLICAS),
@@ -122,6 +123,8 @@ def plan(kv_dtype: str, helm: bool, as_json: bool, **options: Any) -> None:
             report = make_plan(asked)
         if helm:
             click.echo(helm_yaml(report), nl=False)
+            for note in report.notes:
+                click.echo(note, err=True)
     except (OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     if not helm:

@@ -11,13 +11,12 @@ import torch
 import yaml
 from click.testing import CliRunner
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModelForCausalLM
 
+from kvstore.analysis.plan.caches import Layers
 from kvstore.analysis.plan.config import MAX_CONFIG_BYTES, Config, find_config
 from kvstore.analysis.plan.figures import ACCELERATORS, GIB, parse_rate
-from kvstore.analysis.plan.known import FAMILIES
 from kvstore.analysis.plan.measured import Timing, calibrate
-from kvstore.analysis.plan.model import Layers, read_model
+from kvstore.analysis.plan.model import read_model
 from kvstore.analysis.plan.roofline import Layout, Replica
 from kvstore.analysis.replicas import Fleet
 from kvstore.analysis.simulate import Simulation
@@ -100,7 +99,7 @@ def test_another_name_is_fetched_from_the_hub():
         ("meta-llama/Llama-3.1-8B-Instruct", 32 * 4096, 8.03, 8.03),
         ("meta-llama/Llama-3.3-70B-Instruct", 80 * 4096, 70.6, 70.6),
         # Its makers say 5.1B active, without the 0.58B of embeddings.
-        ("openai/gpt-oss-120b", 36 * 2048, 116.8, 5.7),
+        ("openai/gpt-oss-120b", 18 * 2048, 116.8, 5.7),
         ("deepseek-ai/DeepSeek-V3", 61 * 576 * 2, 671, 37.5),
     ],
 )
@@ -109,68 +108,6 @@ def test_built_in_shapes_have_their_published_size(name, kv_bytes, billions, act
     assert model.kv_bytes_per_token == kv_bytes
     assert model.parameters == pytest.approx(billions * 1e9, rel=0.005)
     assert model.active_parameters == pytest.approx(active_billions * 1e9, rel=0.005)
-
-
-SHAPE = {
-    "vocab_size": 96,
-    "hidden_size": 64,
-    "intermediate_size": 80,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
-ROUTED = {"num_experts_per_tok": 2, "n_routed_experts": 4, "moe_intermediate_size": 24}
-ROUTED |= {"n_shared_experts": 2, "first_k_dense_replace": 1}
-LATENT = ROUTED | {"num_key_value_heads": 4, "kv_lora_rank": 24, "v_head_dim": 12}
-LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
-QWEN_EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 24}
-WINDOW = {"sliding_window": 8}
-# What each family's config.json states beside SHAPE. The rest is left to the defaults.
-STATED = {
-    "cohere2": WINDOW,
-    "deepseek_v2": LATENT | {"q_lora_rank": None},
-    "deepseek_v3": LATENT | {"q_lora_rank": 20},
-    "gemma2": WINDOW,
-    "gemma3_text": WINDOW,
-    "glm4_moe": ROUTED,
-    "gpt2": {"n_inner": 80, "n_positions": 32, "num_key_value_heads": 4},
-    "gpt_neox": {"num_key_value_heads": 4},
-    "gpt_oss": EXPERTS | WINDOW,
-    "llama4_text": EXPERTS
-    | {"head_dim": 16, "intermediate_size_mlp": 112, "interleave_moe_layer_step": 2},
-    "minimax_m2": EXPERTS | {"head_dim": 32},
-    "mistral": WINDOW,
-    "mixtral": EXPERTS,
-    "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 2},
-    "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 40, "mlp_only_layers": [0]},
-    "qwen3": WINDOW,
-    "qwen3_moe": QWEN_EXPERTS | {"decoder_sparse_step": 2},
-}
-
-
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_each_family_has_the_weights_and_windows_that_transformers_builds(kind, saved):
-    stated = SHAPE | STATED.get(kind, {})
-    config = AutoConfig.for_model(kind, **stated)
-    with torch.device("meta"):
-        real = AutoModelForCausalLM.from_config(config)
-    matrices = [
-        each.numel()
-        for name, each in real.named_parameters()
-        if each.ndim > 1 and not name.endswith("bias")
-    ]
-    plain = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
-    kinds = getattr(config, "layer_types", None) or [plain] * 6
-    for written in (stated | {"model_type": kind}, config.to_json_string(use_diff=False)):
-        model = read_model(find_config(str(saved(written))))
-        assert model.parameters == sum(matrices)
-        assert {f"{each.attention}_attention": each.layers for each in model.layers} == {
-            name: kinds.count(name) for name in kinds
-        }
 
 
 def test_the_arithmetic_is_what_torch_counts():
@@ -198,8 +135,10 @@ def test_a_window_limits_the_pairs_of_queries_and_keys(tokens):
     [
         ({"quant_method": "fp8"}, 8, True),
         ({"quant_method": "awq", "bits": 4}, 4, False),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, 4.125, False),
+        ({"quant_method": "gptq", "bits": 8, "group_size": -1}, 8, False),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, 8, False),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4, False),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4.5, False),
         ({"config_groups": {"group_0": {"weights": {"num_bits": 8, "type": "float"}}}}, 8, True),
     ],
 )
@@ -211,7 +150,7 @@ def test_quantised_weights_shrink_and_kv_does_not(quantisation, bits, fp8, saved
 
 
 def test_the_times_of_a_case_worked_by_hand():
-    report = plan(QWEN, "--devices", 4, "--tokens", 131_072, "--link", "400Gb/s")
+    report = plan(QWEN, "--devices", 4, "--tokens", 131_072, "--link", "400Gb/s", "--rdma")
     flops = 2 * 31.2e9 * 131_072 + 64 * 4 * 64 * 128 * 131_072**2 / 2
     step_s = (64e9 + 32 * GIB) / (4 * 3.35e12 * 0.8)
     times = report["first_token"]
@@ -264,8 +203,8 @@ def test_a_rate_is_in_bits_or_bytes(text, bytes_per_s):
 @pytest.mark.parametrize(
     ("flags", "limited_by", "disk"),
     [
-        ("--rate 0.01 --link 25Gb/s --copies 3", "copies", False),
-        ("--rate 0.01 --link 400Gb/s", "the speed of one reload", False),
+        ("--rate 0.01 --copies 3", "copies", False),
+        ("--rate 0.01 --link 400Gb/s --rdma", "the speed of one reload", False),
         ("--rate 40 --keep 10s --copies 2", "network traffic", False),
         ("--keep 1h --assume shard_nvme_bytes=0", "memory", False),
         ("--keep 1d", "NVMe capacity", True),
@@ -402,12 +341,17 @@ def test_a_config_with_sizes_missing_gives_its_kv_and_says_what_is_guessed(saved
         ({"num_hidden_layers": 10**9}, "from 1 to 4,096"),
         ({"num_key_value_heads": 7}, "64 heads do not fit 7 KV heads"),
         ({"torch_dtype": "int3"}, "the dtype must be"),
-        ({"layer_types": ["linear_attention"] * 64}, "type 'linear_attention'"),
+        ({"layer_types": ["new_attention"] * 64}, "type 'new_attention'"),
+        ({"layer_types": ["linear_attention"] * 64}, "recurrent layers of a kind"),
+        ({"use_bidirectional_attention": True}, "bidirectional"),
+        ({"is_encoder_decoder": True}, "an encoder"),
+        ({"quantization_config": {"bits": 4, "ignore": ["re:(.*)*x"]}}, "too involved"),
+        ({"quantization_config": {"bits": 4, "ignore": ["re:[x"]}}, "a bad pattern"),
         ({"layer_types": ["full_attention"]}, "1 entries for 64 layers"),
         ({"mamba_d_state": 16}, "state-space"),
         ({"quantization_config": {"quant_method": "new"}}, "how many bits"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
-        pytest.param(" " * (MAX_CONFIG_BYTES + 1), "over the limit of 4 MiB", id="large"),
+        pytest.param(" " * (MAX_CONFIG_BYTES + 1), "over the limit of 32 MiB", id="large"),
     ],
 )
 def test_a_bad_config_is_refused_with_its_cause(content, cause, saved):
@@ -488,11 +432,13 @@ FP8_KV = {"quant_algo": "FP8", "kv_cache_scheme": {"num_bits": 8, "type": "float
     [
         ({"attn_type_list": [1] * 64}, QWEN_KV_BYTES),
         ({"quantization_config": FP8_KV}, QWEN_KV_BYTES // 2),
+        ({"quantization_config": FP8_KV | {"kv_cache_scheme": "NVFP4"}}, 64 * 8 * 2 * (64 + 8)),
+        ({"num_kv_shared_layers": 16}, QWEN_KV_BYTES * 3 // 4),
         ({"v_head_dim": 64}, 64 * 8 * (128 + 64) * 2),
         (
             {"hybrid_layer_pattern": [0, 1] * 32, "sliding_window": 128, "use_sliding_window": True}
             | {"swa_head_dim": 192, "swa_v_head_dim": 64, "swa_num_key_value_heads": 16},
-            32 * (8 * 256 + 16 * 256) * 2,
+            32 * 8 * 256 * 2,
         ),
         (
             {
@@ -523,3 +469,88 @@ def test_a_tier_that_would_not_pay_is_not_sized():
     said = run(QWEN, "--link", "1Gb/s").output
     assert ("This would not pay" in said, "Shards" in said) == (True, False)
     assert "This would not pay" in refusal(QWEN, "--link", "1Gb/s", "--helm")
+
+
+def test_a_tier_that_costs_more_than_it_frees_says_so_first():
+    assert run(QWEN).output.startswith("Reload gives the first token")
+    dear = ["--assume", "shard_usd_per_month=1e6"]
+    assert run(QWEN, *dear).output.startswith("This would not pay. At these prices")
+    assert "This would not pay" in run(QWEN, *dear, "--helm").stderr
+    assert "no hits" in plan(QWEN, "--hit-rate", 0)["objection"]
+
+
+def test_the_estimate_assumes_only_the_transport_of_its_helm_values():
+    tcp, rdma = (plan(QWEN, "--devices", 2, "--link", "400Gb/s", *f) for f in ([], ["--rdma"]))
+    assert (tcp["replica"]["speeds"]["link_bytes_per_s"], tcp["helm"].get("ucx")) == (5e9, None)
+    assert (rdma["replica"]["speeds"]["link_bytes_per_s"], rdma["helm"]["ucx"]) == (40e9, True)
+    assert "limits a replica to 5 GB/s" in tcp["notes"][0]
+    for report in (tcp, rdma):
+        shards_bytes_per_s = report["helm"]["shards"] * report["assumptions"]["shard_bytes_per_s"]
+        assert shards_bytes_per_s >= report["replica"]["speeds"]["link_bytes_per_s"]
+
+
+def test_a_trace_in_seconds_has_its_own_rate(saved):
+    row = {"parent_chat_id": -1, "input_length": 64, "output_length": 1, "type": "text", "turn": 1}
+    rows = (row | {"chat_id": n, "timestamp": n / 2, "hash_ids": [1, 2, 3, n]} for n in range(21))
+    report = plan(QWEN, "--trace", saved("\n".join(map(json.dumps, rows)), "trace.jsonl"))
+    assert report["demand"]["requests_per_s"] == 2.1
+
+
+def test_a_setting_that_is_not_understood_is_named(saved):
+    layer = {"per_layer_config": {"03": {"key_rank": 4}}}
+    notes = plan(saved(QWEN_CONFIG | layer | {"kv_merge_factor": 2, "eos_token_id": 2}))["notes"]
+    assert notes[0].endswith("the sizes leave them out: 'kv_merge_factor', 'key_rank'.")
+
+
+MLP_WEIGHTS, ATTENTION_WEIGHTS = 3 * 5120 * 25_600, 2 * 5120 * (64 + 8) * 128
+FP8 = {"num_bits": 8, "type": "float"}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "fp8_weights"),
+    [
+        ({"quant_algo": "FP8", "ignore": ["re:.*self_attn.*", "visual*"]}, 64 * MLP_WEIGHTS),
+        ({"quant_algo": "FP8", "exclude_modules": ["model.layers.*.mlp"]}, 64 * ATTENTION_WEIGHTS),
+        (
+            {"quant_method": "fp8", "modules_to_not_convert": ["self_attn", "model.layers.1"]},
+            63 * MLP_WEIGHTS,
+        ),
+        (
+            {"quant_algo": "MIXED_PRECISION"}
+            | {"quantized_layers": {"model.layers.7.mlp.up_proj": {"quant_algo": "FP8"}}},
+            MLP_WEIGHTS // 3,
+        ),
+        ({"config_groups": {"a": {"targets": ["re:.*mlp.*"], "weights": FP8}}}, 64 * MLP_WEIGHTS),
+    ],
+)
+def test_only_the_modules_that_the_checkpoint_quantises_shrink(scheme, fp8_weights, saved):
+    model = read_model(find_config(str(saved(QWEN_CONFIG | {"quantization_config": scheme}))))
+    assert model.weight_bytes == 2 * model.parameters - fp8_weights
+
+
+# Half of its layers see 1,024 tokens, so a checkpoint is as large as the KV of 1,024 tokens.
+WINDOWED = QWEN_CONFIG | {"use_sliding_window": True, "sliding_window": 1024}
+WINDOWED |= {"layer_types": ["sliding_attention", "full_attention"] * 32}
+HALF_KV_BYTES = QWEN_KV_BYTES // 2
+
+
+def test_a_hybrid_model_stores_and_loads_a_checkpoint_with_each_prompt(saved):
+    report = plan(saved(WINDOWED), "--tokens", 4100, "--rate", 1)
+    assert report["checkpoint_bytes"] == 1024 * report["kv_bytes_per_token"] == 1024 * HALF_KV_BYTES
+    demand = report["demand"]
+    assert demand["read_bytes_per_s"] == demand["write_bytes_per_s"] == 3072 * HALF_KV_BYTES
+    assert report["first_token"]["reload_s"] == pytest.approx(
+        0.002 + 5120 * HALF_KV_BYTES / 2.5e9 + 64e9 / (3.35e12 * 0.8), rel=0.005
+    )
+    assert "longer than one block" in plan(saved(WINDOWED), "--tokens", 100)["notes"][0]
+
+
+def test_a_hybrid_model_hits_a_shared_prefix_of_a_trace_from_the_third_request(saved):
+    rows = (
+        {"timestamp": 1000 * n, "input_length": 2048, "hash_ids": [1, 2, 3, n]} for n in range(8)
+    )
+    trace = saved("\n".join(map(json.dumps, rows)), "trace.jsonl")
+    report = plan(saved(WINDOWED), "--trace", trace, "--rate", 8)
+    assert report["simulated"]["unlimited"] == 6 * 3 / 32
+    assert report["demand"]["read_bytes_per_s"] == 6 * (1536 + 1024) * HALF_KV_BYTES
+    assert plan(QWEN, "--trace", trace)["simulated"]["unlimited"] == 7 * 3 / 32

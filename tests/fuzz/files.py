@@ -47,8 +47,18 @@ def fuzz_tenants(draw):
     return quotas
 
 
+HYBRID_SETTINGS = [
+    {"full_attention_interval": 4, "mamba_n_heads": 8, "mamba_d_state": 16},
+    {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3, "conv_l_cache": 3},
+    {"sliding_window": 8, "per_layer_config": {"01": {"head_dim": 8}}, "num_kv_shared_layers": 1},
+    {"num_hidden_layers": 1, "block_configs": [{"attention": {}, "ffn": {"ffn_mult": 2}}]},
+    {"quantization_config": {"bits": 4, "group_size": 32, "ignore": ["re:.*mlp.*", "*.gate"]}},
+]
+
+
 def fuzz_model_config(draw):
     config = draw.pick(*CONFIGS.values()) | draw.pick({}, {"layer_types": DEEP}, {"dtype": "fp16"})
+    config |= draw.pick({}, *HYBRID_SETTINGS)
     path = as_file(as_json(draw, draw.pick(config, {"text_config": config})), "config.json")
     done = CliRunner().invoke(plan, [str(path)], catch_exceptions=False)
     assert "\x1b" not in done.output

@@ -21,10 +21,10 @@ def _engine(tp, page_tokens, layer_of, **more):
     return {"tp": tp, "page_tokens": page_tokens, "spec": spec} | defaults | more
 
 
-def _with_state(tp, shapes, dtypes, attention_of, **more):
+def _with_state(tp, shapes, dtypes, attention_of, alignment=16, **more):
     """vLLM grows the attention layers' pages until one state fits into a page."""
     state_bytes = sum(math.prod(s) * d.itemsize for s, d in zip(shapes, dtypes, strict=True))
-    page_tokens = 16 * math.ceil(state_bytes / attention_of(16).spec.page_size_bytes)
+    page_tokens = alignment * math.ceil(state_bytes / attention_of(alignment).spec.page_size_bytes)
     full = attention_of(page_tokens)
     state = recurrent(page_tokens, shapes, dtypes, full.spec.page_size_bytes)
     more = {"pages": 40, "max_model_len": 8 * page_tokens} | more
@@ -37,8 +37,9 @@ def qwen3_5(tp):
 
 
 def kimi_k3(tp):
+    """With MLA, vLLM makes such pages a multiple of 128 tokens."""
     shapes = Shapes.kda_state_shape(tp, 96, 128)
-    return _with_state(tp, shapes, (BF16, FP32), lambda n: latent(n, 576, BF16))
+    return _with_state(tp, shapes, (BF16, FP32), lambda n: latent(n, 576, BF16), alignment=128)
 
 
 def nemotron_3(tp):

@@ -2,39 +2,84 @@
 
 import json
 import re
+from collections import ChainMap
+from collections.abc import MutableMapping
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from kvstore.analysis.plan.known import CONFIGS, FAMILIES
 
-MAX_CONFIG_BYTES = 4 << 20
+# A checkpoint of mixed precision lists every expert, which takes megabytes.
+MAX_CONFIG_BYTES = 32 << 20
 _QUANTISATION_FILE = "hf_quant_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _INHERITED = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+# These tables are read as if their settings stood beside the others, under these names.
+_FLATTENED: dict[str, dict[str, str]] = {
+    "sparse_attention_config": {},
+    "linear_attn_config": {
+        "num_heads": "linear_num_heads",
+        "head_dim": "linear_head_dim",
+        "short_conv_kernel_size": "linear_conv_kernel_dim",
+    },
+}
+_MAMBA2_NAMES = ("num_heads", "head_dim")
+_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp32": 4, "bf16": 2, "fp16": 2}
 
 
 class Config:
     """The language model's settings from a config.json, which `read_model` looks up.
 
-    Where a setting has several names, the first name that is found counts.
+    Where a setting has several names, the first name that is found counts. The class remembers
+    which settings were asked for, so that a plan can name the others.
     """
 
     def __init__(self, settings: dict[str, Any], source: str) -> None:
         for nest in _NESTS:
             if isinstance(inner := settings.get(nest), dict):
                 outer = {name: settings[name] for name in _INHERITED if name in settings}
-                settings = outer | inner
+                settings = outer | {"model_type": settings.get("model_type", "")} | inner
+        for table, renamed in _FLATTENED.items():
+            if isinstance(inner := settings.get(table), dict):
+                settings = settings | {renamed.get(n, str(n)): inner[n] for n in inner}
         self.source = source
         self.kind = str(settings.get("model_type", "")).lower()
-        self.settings = FAMILIES.get(self.kind, {}) | settings
+        if self.kind == "mamba2":
+            settings = {f"mamba_{name}": settings.get(name) for name in _MAMBA2_NAMES} | settings
+        self.settings: MutableMapping[str, Any] = FAMILIES.get(self.kind, {}) | settings
+        self._stated = dict(settings)
+        self._asked: set[str] = set()
+
+    @property
+    def hidden(self) -> int:
+        return self.number("hidden_size", "n_embd")
+
+    @property
+    def heads(self) -> int:
+        return self.number("num_attention_heads", "n_head")
+
+    def changed(self, changes: dict[str, Any]) -> Self:
+        """Returns the settings of one layer. What is asked of them counts as asked of these."""
+        layer = copy(self)
+        layer.settings = ChainMap(changes, self.settings)
+        self._stated.update({name: changes[name] for name in changes.keys() - self._stated.keys()})
+        return layer
+
+    def unread(self) -> list[str]:
+        """Returns the settings that are turned on, and that nobody has asked for."""
+        unasked = {name: value for name, value in self._stated.items() if name not in self._asked}
+        return [name for name, value in unasked.items() if value and not _is_off(value)]
 
     def get(self, *names: str) -> Any:
+        self._asked.update(names)
         return next((self.settings[name] for name in names if name in self.settings), None)
 
     def flag(self, name: str, default: bool = False) -> bool:
-        value = self.settings.get(name, default)
+        if (value := self.get(name)) is None:
+            return default
         if isinstance(value, str):
             value = {"true": True, "false": False}.get(value.lower(), value)
         if value not in (True, False):
@@ -55,10 +100,45 @@ class Config:
             raise ValueError(f"{names[0]} {cause}")
         return int(value)
 
+    def numbers(self, name: str) -> list[int] | None:
+        """Reads a list of whole numbers, in which true and false count as 1 and 0."""
+        if (listed := self.items(name)) is None:
+            return None
+        entries = (int(each) if isinstance(each, bool) else each for each in listed)
+        return [Config({name: each}, self.source).number(name, default=0) for each in entries]
+
+    def factor(self, name: str, default: float) -> float:
+        if (value := self.get(name)) is None:
+            return default
+        with suppress(TypeError, ValueError, OverflowError):
+            if 0.01 <= float(value) <= 1000:
+                return float(value)
+        raise ValueError(f"{name} must be a number from 0.01 to 1,000, not {value!r:.40}")
+
+    def dtype_bytes(self, *names: str, default: int) -> int:
+        name = str(self.get(*names) or "auto").lower().removeprefix("torch.")
+        if name != "auto" and name not in _DTYPE_BYTES:
+            raise ValueError(
+                f"the {names[0]} must be float32, bfloat16 or float16, not {name!r:.40}"
+            )
+        return _DTYPE_BYTES.get(name, default)
+
+    def table(self, name: str) -> dict[str, Any]:
+        if not isinstance(value := self.get(name), dict | None):
+            raise ValueError(f"{name!r:.60} must be an object, not {value!r:.40}")
+        return value or {}
+
+    def nested(self, name: str) -> "Config":
+        return Config(self.table(name), self.source)
+
     def items(self, name: str) -> list[Any] | None:
         if not isinstance(value := self.get(name), list | None):
             raise ValueError(f"{name} must be a list, not {value!r:.40}")
         return value
+
+
+def _is_off(value: object) -> bool:
+    return isinstance(value, str) and value.lower() in ("false", "0")
 
 
 def find_config(model: str) -> Config:

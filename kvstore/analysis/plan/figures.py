@@ -33,6 +33,8 @@ class Figures:
     tier_share: float = 0.75
     # The lookup and a get's round trips.
     latency_s: float = 0.002
+    # What one device of a replica loads over TCP, which takes a core's time for each byte.
+    tcp_bytes_per_s: float = 2.5e9
     # The most that one shard has or moves.
     shard_memory_bytes: int = 512 * GIB
     shard_nvme_bytes: int = 28 << 40

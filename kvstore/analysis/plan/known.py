@@ -5,33 +5,55 @@ from typing import Any
 _TIED = {"tie_word_embeddings": True}
 _PLAIN_MLP = {"gated_mlp": False}
 _GEMMA = _TIED | {"head_dim": 256}
+_GATED_DELTA = {"attn_output_gate": True, "full_attention_interval": 4, "head_dim": 256}
+_ONLY_MAMBA = {"every_layer": "mamba", "no_mlp": True}
+_LFM2 = _TIED | {"conv_l_cache": 3}
 
 # The defaults of transformers, by model type. The tests compare each with the real model.
 FAMILIES: dict[str, dict[str, Any]] = {
     "cohere2": _TIED | {"sliding_window_pattern": 4},
     "deepseek_v2": {},
     "deepseek_v3": {},
+    "deepseek_v32": {},
+    "deepseek_v4": {"expert_dtype": "fp4", "hc_mult": 4},
+    "falcon_h1": {"every_layer": "hybrid"},
+    "falcon_mamba": _TIED | _ONLY_MAMBA,
     "gemma": _GEMMA,
     "gemma2": _GEMMA | {"sliding_window_pattern": 2},
     "gemma3_text": _GEMMA
     | {"sliding_window_pattern": 6, "num_attention_heads": 8, "num_key_value_heads": 4}
     | {"vocab_size": 262_208, "max_position_embeddings": 131_072},
+    "gemma4_text": _GEMMA,
     "glm4_moe": {},
+    "glm_moe_dsa": {},
     "gpt2": _TIED | _PLAIN_MLP,
     "gpt_neox": _PLAIN_MLP,
     "gpt_oss": {"sliding_window_pattern": 2, "head_dim": 64},
     "granite": {},
+    "granitemoehybrid": {},
+    "jamba": {},
+    "kimi_linear": {},
+    "lfm2": _LFM2 | {"block_auto_adjust_ff_dim": True},
+    "lfm2_moe": _LFM2,
     "llama": {},
     "llama4_text": {"n_shared_experts": 1, "attention_chunk_size": 8192},
+    "mamba": _TIED | _ONLY_MAMBA,
+    "mamba2": _ONLY_MAMBA,
+    "mimo_v2_flash": {},
     "minimax_m2": {},
+    "minimax_m3_vl_text": {},
     "mistral": {},
     "mixtral": {},
+    "nemotron_h": _PLAIN_MLP | {"no_mlp": True, "mamba_ssm_cache_dtype": "float32"},
     "olmo2": {},
     "phi3": {},
     "qwen2": {"use_sliding_window": False},
     "qwen2_moe": {"use_sliding_window": False},
     "qwen3": {"use_sliding_window": False, "head_dim": 128},
     "qwen3_moe": {"use_sliding_window": False},
+    "qwen3_5_moe_text": _GATED_DELTA,
+    "qwen3_5_text": _GATED_DELTA,
+    "qwen3_next": _GATED_DELTA,
     "starcoder2": _TIED | _PLAIN_MLP,
 }
 

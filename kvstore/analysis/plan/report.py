@@ -1,5 +1,6 @@
 """Puts a plan together from what was asked."""
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from kvstore.analysis.plan.roofline import Replica, Step, Times, lay_out, rated_
 from kvstore.analysis.plan.sizing import HOURS_PER_MONTH, Tier, size_tier
 from kvstore.analysis.trace import Request, find_block_tokens, fits_block_tokens, read_trace
 from kvstore.base.limits import MAX_CONNECTIONS, MAX_SHARDS
+from kvstore.base.units import format_size
 
 _TOKENS, _TIMED_TOKENS = 8192, 2048
 _LINK_BYTES_PER_S = 100e9 / 8
@@ -23,6 +25,11 @@ _OTHER_LENGTHS = (1 / 4, 1 / 2, 2, 4)
 # From "How far a cluster scales" in docs/cluster.md.
 _MOST_REQUESTS_PER_S = 1800
 NO_GAIN = "This would not pay. Reload is slower than recompute here, so a tier saves nothing."
+NO_PROFIT = (
+    "This would not pay. At these prices the tier costs more than the devices that it frees."
+)
+NO_HITS = "This would not pay. The tier would add no hits to this traffic."
+_MOST_LISTED_CHARACTERS = 400
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Question:
     copies: int = 1
     assumed: tuple[str, ...] = ()
     check: bool = False
+    rdma: bool = False
 
 
 class Machine(Protocol):
@@ -72,6 +80,10 @@ class Simulated:
     without_tier: float
     planned: float
     unlimited: float
+    # The simulator counts in whole blocks. These are the sizes that it gave a block and a
+    # checkpoint, which is 0 for a dense model.
+    block_bytes: int
+    checkpoint_bytes: int
 
 
 @dataclass(frozen=True)
@@ -81,8 +93,12 @@ class Plan:
     model: str
     config_source: str
     kv_bytes_per_token: int
+    # Of one prompt of `tokens`. It is 0 for a dense model.
+    checkpoint_bytes: int
+    block_tokens: int
     tokens: int
     accelerator: str
+    transport: str
     replica: Replica
     prefill: Step
     # For one sequence, and for as many as fit.
@@ -96,7 +112,9 @@ class Plan:
     simulated: Simulated | None
     tier: Tier
     saved: Savings
-    # None where a tier would not pay, or one cluster cannot have that many shards.
+    # Why a tier would not pay, if it would not.
+    objection: str | None
+    # None where reload is slower than recompute, or one cluster cannot have that many shards.
     helm: dict[str, Any] | None
     assumptions: Figures
     notes: list[str]
@@ -112,7 +130,8 @@ def make_plan(asked: Question, machine: Machine | None = None) -> Plan:
         raise ValueError(f"the model {asked.model!r}: {error}") from None
 
     trace: list[Request] = []
-    rate, usual_tokens = asked.requests_per_s, _TOKENS
+    # A recurrent model's block can be longer than the usual prompt, which then could not hit.
+    rate, usual_tokens = asked.requests_per_s, _TOKENS * (1 + 2 * model.block_tokens(1) // _TOKENS)
     if asked.trace:
         trace = read_trace(asked.trace)
         times_s = [request.at_s for request in trace]
@@ -130,19 +149,48 @@ def make_plan(asked: Question, machine: Machine | None = None) -> Plan:
     else:
         # Slices of a GPU do not work together.
         layout = lay_out(model, figures, tokens, 1 if ":" in asked.accelerator else asked.devices)
-        link = asked.link_bytes_per_s or _LINK_BYTES_PER_S
+        link = (asked.link_bytes_per_s or _LINK_BYTES_PER_S) * figures.link_share
         replica = Replica(model, layout, rated_speeds(model, figures, layout.devices, link))
         name, check = asked.accelerator, []
 
-    demand, tier, simulated = _size(asked, replica, figures, tokens, trace, rate or _REQUESTS_PER_S)
+    notes = list(_model_notes(replica, config, tokens))
+    tcp_bytes_per_s = replica.layout.devices * figures.tcp_bytes_per_s
+    if asked.rdma:
+        notes.append(
+            "RDMA is assumed, which kvstore has not been run on. Add the chart's "
+            "examples/rdma.yaml to these values, for its images and devices."
+        )
+    elif tcp_bytes_per_s < replica.speeds.link_bytes_per_s:
+        replica = replace(replica, speeds=replace(replica.speeds, link_bytes_per_s=tcp_bytes_per_s))
+        notes.append(
+            f"The Helm values use TCP, which limits a replica to {tcp_bytes_per_s / 1e9:g} GB/s. "
+            "Give --rdma to plan for the whole link."
+        )
+
+    rate = rate or _REQUESTS_PER_S
+    if trace:
+        demand, tier, simulated = _size_for_trace(asked, replica, figures, tokens, trace, rate)
+    else:
+        hit_rate = _HIT_RATE if asked.hit_rate is None else asked.hit_rate
+        demand, simulated = stated_demand(replica, tokens, rate, hit_rate, asked.keep_s), None
+        tier = _size(asked, replica, figures, tokens, demand)
     times, per_s = replica.times(tokens), replica.speeds.per_s
     devices = demand.freed_replicas * replica.layout.devices if times.speedup > 1 else 0
+    saved = Savings(
+        devices,
+        devices * figures.watts if figures.watts else None,
+        devices * figures.usd_per_hour * HOURS_PER_MONTH if figures.usd_per_hour else None,
+    )
+    is_sized = tier.shards <= MAX_SHARDS and times.speedup > 1
     plan = Plan(
         model=asked.model,
         config_source=config.source,
         kv_bytes_per_token=model.kv_bytes_per_token,
+        checkpoint_bytes=replica.checkpoint_bytes(replica.reusable_tokens(tokens - 1)),
+        block_tokens=replica.block_tokens,
         tokens=tokens,
         accelerator=name,
+        transport="ucx" if asked.rdma else "tcp",
         replica=replica,
         prefill=replica.prefill(tokens),
         decode=[
@@ -156,16 +204,22 @@ def make_plan(asked: Question, machine: Machine | None = None) -> Plan:
         demand=demand,
         simulated=simulated,
         tier=tier,
-        saved=Savings(
-            devices,
-            devices * figures.watts if figures.watts else None,
-            devices * figures.usd_per_hour * HOURS_PER_MONTH if figures.usd_per_hour else None,
-        ),
-        helm=tier.helm_values() if tier.shards <= MAX_SHARDS and times.speedup > 1 else None,
+        saved=saved,
+        objection=_objection(times, saved, tier),
+        helm=tier.helm_values(asked.rdma) if is_sized else None,
         assumptions=figures,
         notes=[],
     )
-    return replace(plan, notes=list(_notes(plan, config, asked.replicas)))
+    return replace(plan, notes=[*notes, *_tier_notes(plan, asked.replicas)])
+
+
+def _objection(times: Times, saved: Savings, tier: Tier) -> str | None:
+    if times.speedup <= 1:
+        return NO_GAIN
+    if saved.devices <= 0:
+        return NO_HITS
+    is_dearer = saved.usd_per_month is not None and saved.usd_per_month < tier.usd_per_month
+    return NO_PROFIT if is_dearer else None
 
 
 def _check_blocks(trace: list[Request], block_tokens: int) -> None:
@@ -186,9 +240,9 @@ def _other_lengths(tokens: int, model: Model) -> list[int]:
 def _on_this_machine(
     asked: Question, machine: Machine, model: Model, figures: Figures, tokens: int
 ) -> tuple[str, int, Replica, list[Comparison]]:
-    if model.attention == "MLA" or any(each.window_tokens for each in model.layers):
+    if model.attention == "MLA" or model.is_hybrid:
         raise ValueError(
-            "measuring uses the transformers connector, which takes no MLA and no window"
+            "measuring uses the transformers connector, which takes no MLA and no hybrid model"
         )
     wanted = [tokens, *(_other_lengths(tokens, model) if asked.check else ())]
     # Whole blocks to load and one token to compute, within the length that was asked for.
@@ -212,54 +266,64 @@ def _on_this_machine(
     return f"{measured.device}, measured over {measured.transport}", tokens, replica, check
 
 
-def _size(
+def _size(asked: Question, replica: Replica, figures: Figures, tokens: int, demand: Demand) -> Tier:
+    link = replica.speeds.link_bytes_per_s
+    return size_tier(demand, figures, link, replica.stored_bytes(tokens), asked.copies)
+
+
+def _size_for_trace(
     asked: Question,
     replica: Replica,
     figures: Figures,
     tokens: int,
     trace: list[Request],
     requests_per_s: float,
-) -> tuple[Demand, Tier, Simulated | None]:
-    link, prompt_bytes = replica.speeds.link_bytes_per_s, tokens * replica.model.kv_bytes_per_token
-    if not trace:
-        hit_rate = _HIT_RATE if asked.hit_rate is None else asked.hit_rate
-        demand = stated_demand(replica, tokens, requests_per_s, hit_rate, asked.keep_s)
-        return demand, size_tier(demand, figures, link, prompt_bytes, asked.copies), None
-
+) -> tuple[Demand, Tier, Simulated]:
     block_tokens = asked.block_tokens or find_block_tokens(trace)
     replay = Replay(trace, replica, asked.replicas, block_tokens)
     alone, most = replay.hit_rates()
     demand = replay.demand(requests_per_s, target_hit_rate(alone, most, asked.hit_rate))
-    tier = size_tier(demand, figures, link, prompt_bytes, asked.copies)
+    tier = _size(asked, replica, figures, tokens, demand)
     # Once more as it would be built. The disk's policy is LRU, and that of memory `placement`.
     shard_bytes = int(tier.shard_nvme_bytes * figures.tier_share) or tier.shard_memory_bytes
     blocks = tier.shards * shard_bytes // tier.stored_copies // replay.block_bytes
     built = Replay(trace, replica, asked.replicas, block_tokens, min(tier.shards, MAX_SHARDS))
     planned = built.run("lru" if tier.shard_nvme_bytes else "placement", blocks)
-    return demand, tier, Simulated(alone, planned.token_hit_rate, most)
+    sizes = replay.block_bytes, replay.checkpoint_blocks * replay.block_bytes
+    return demand, tier, Simulated(alone, planned.token_hit_rate, most, *sizes)
 
 
-def _notes(plan: Plan, config: Config, replicas: int) -> Iterator[str]:
-    model, layout, tier = plan.replica.model, plan.replica.layout, plan.tier
+def _model_notes(replica: Replica, config: Config, tokens: int) -> Iterator[str]:
+    model, layout = replica.model, replica.layout
     if config.kind not in FAMILIES:
         yield f"The model type {config.kind!r:.40} is not known: check the count of parameters."
-    for name in ("vocab_size", "intermediate_size"):
-        if not config.get(name) and config.kind != "gpt2":
-            yield f"The config has no {name}, so the weights and times may be far out."
-    if model.context_tokens and plan.tokens > model.context_tokens:
+    if not config.get("vocab_size"):
+        yield "The config has no vocab_size, so the weights and times may be far out."
+    widths = ("intermediate_size", "moe_intermediate_size", "block_ff_dim", "block_configs")
+    if not (config.get(*widths, "no_mlp") or config.kind == "gpt2"):
+        yield "The config has no intermediate_size, so the weights and times may be far out."
+    if names := [f"{name!r:.40}" for name in model.unread_settings]:
+        listed = textwrap.shorten(", ".join(names), _MOST_LISTED_CHARACTERS)
+        yield f"These settings are not understood, and the sizes leave them out: {listed}."
+    if model.context_tokens and tokens > model.context_tokens:
         yield f"The prompt is longer than the config's {model.context_tokens:,} tokens."
-    if all(each.window_tokens for each in model.layers):
-        yield "Every layer has a window, and kvstore's connectors refuse such a model."
-    elif any(each.window_tokens for each in model.layers):
-        yield "Layers with a window count whole, as that is how the tier and its engines keep them."
-    if config.get("sparse_attention_config"):
-        yield "The index of its sparse attention is counted, but recompute is timed as dense."
+    if not replica.reusable_tokens(tokens - 1):
+        yield f"A prompt must be longer than one block of {replica.block_tokens:,} tokens to hit."
+    if model.narrow_share:
+        yield "Weights of under 8 bits are timed at the 16-bit rate. FP4 arithmetic is faster."
     if layout.kv_copies > 1:
         yield f"{layout.kv_copies} devices hold the same KV, and each loads it over the link."
-    if plan.first_token.speedup <= 1:
-        yield NO_GAIN
-    elif plan.saved.usd_per_month is not None and plan.saved.usd_per_month < tier.usd_per_month:
-        yield "At these prices the tier costs more than the devices that it frees."
+
+
+def _tier_notes(plan: Plan, replicas: int) -> Iterator[str]:
+    layout, tier = plan.replica.layout, plan.tier
+    if plan.objection:
+        yield plan.objection
+    if plan.simulated and plan.simulated.checkpoint_bytes:
+        yield (
+            f"The simulation counts a block as {format_size(plan.simulated.block_bytes)}, and a "
+            f"checkpoint as {format_size(plan.simulated.checkpoint_bytes)}."
+        )
     if plan.simulated and not replicas:
         yield "Without --replicas the tier is credited with hits that replicas have by themselves."
     if (

@@ -34,13 +34,14 @@ class Tier:
     def stored_copies(self) -> int:
         return max(self.copies, _COPIES_WITH_SPARE) if self.shard_nvme_bytes else self.copies
 
-    def helm_values(self) -> dict[str, Any]:
+    def helm_values(self, rdma: bool) -> dict[str, Any]:
         disk = {"size": _quantity(self.shard_nvme_bytes)} if self.shard_nvme_bytes else {}
         return {
             "shards": self.shards,
             "memory": _quantity(self.shard_memory_bytes),
             "copies": self.copies,
             "disk": {"enabled": bool(disk), **disk},
+            **({"ucx": True} if rdma else {}),
         }
 
 

@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from kvstore.analysis.plan.caches import Layers
 from kvstore.analysis.plan.report import NO_GAIN, Plan
 from kvstore.base.limits import MAX_SHARDS
 from kvstore.base.printable import printable
@@ -16,7 +17,7 @@ from kvstore.base.units import format_size
 
 def helm_yaml(plan: Plan) -> str:
     if plan.first_token.speedup <= 1:
-        raise ValueError(f"{NO_GAIN} It needs a faster --link, or longer prompts")
+        raise ValueError(f"{NO_GAIN} It needs a faster --link, --rdma or longer prompts")
     if plan.helm is None:
         raise ValueError(
             f"this takes {plan.tier.shards:,} shards, and a cluster has at most {MAX_SHARDS}: "
@@ -36,13 +37,12 @@ def print_plan(plan: Plan) -> None:
         console.print("", table)
 
     model, layout, speeds = plan.replica.model, plan.replica.layout, plan.replica.speeds
-    layers = " and ".join(
-        f"{each.layers} {each.attention}" + f" ({each.window_tokens:,})" * bool(each.window_tokens)
-        for each in model.layers
-    )
+    checkpoints = f", and {format_size(plan.checkpoint_bytes)} a checkpoint" * model.is_hybrid
+    console.print(plan.objection or _gain(plan), end="\n\n")
     console.print(
-        f"{printable(plan.model)}: {plan.kv_bytes_per_token:,} bytes of KV a token\n"
-        f"{layers} layers of {model.attention}. {_count(model.parameters)} parameters, "
+        f"{printable(plan.model)}: {plan.kv_bytes_per_token:,} bytes of KV a token{checkpoints}\n"
+        f"Layers: {', '.join(map(_layers, model.layers))}.\n"
+        f"{_count(model.parameters)} parameters, "
         f"{_count(model.active_parameters)} active, in {format_size(model.weight_bytes)}.\n"
         f"A replica is {layout.devices} x {plan.accelerator}, with room for "
         f"{layout.kv_room_tokens:,} tokens of KV."
@@ -58,11 +58,12 @@ def print_plan(plan: Plan) -> None:
     )
     show(
         "First token of",
-        f"KV|Recompute|Reload at\n{_rate(speeds.link_bytes_per_s)}|Sooner|Break-even\nbandwidth",
+        f"KV|Recompute|Reload by {plan.transport}\nat {_rate(speeds.link_bytes_per_s)}"
+        "|Sooner|Break-even\nbandwidth",
         (
             (
                 f"{each.tokens:,}",
-                format_size(each.tokens * plan.kv_bytes_per_token),
+                format_size(plan.replica.stored_bytes(each.tokens)),
                 _time(each.recompute_s),
                 _time(each.reload_s),
                 f"{each.speedup:.1f}x",
@@ -92,7 +93,28 @@ def print_plan(plan: Plan) -> None:
         console.print(f"\nHelm values:\n{helm_yaml(plan)}", end="")
     console.print(f"\nAssumed (change any with --assume): {' '.join(assumed)}")
     for note in plan.notes:
-        console.print(f"\n{note}")
+        if note != plan.objection:
+            console.print(f"\n{note}")
+
+
+def _gain(plan: Plan) -> str:
+    return (
+        f"Reload gives the first token {plan.first_token.speedup:.1f} times sooner, and a tier of "
+        f"{plan.tier.shards:,} shard(s) frees {plan.saved.devices:,.1f} devices."
+    )
+
+
+def _layers(layers: Layers) -> str:
+    details = []
+    if layers.attention in ("sliding", "chunked"):
+        details.append(f"{layers.attention} {layers.window_tokens:,}")
+    if layers.entry_tokens > 1:
+        details.append(f"compressed {layers.entry_tokens}x")
+    if layers.chosen_tokens:
+        details.append(f"sparse {layers.chosen_tokens:,}")
+    if not layers.kv_bytes:
+        details.append("shared KV")
+    return f"{layers.layers} {layers.name}" + f" ({', '.join(details)})" * bool(details)
 
 
 def _tier_rows(plan: Plan) -> list[tuple[str, str]]:
