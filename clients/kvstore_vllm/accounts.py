@@ -34,7 +34,7 @@ class Admission:
     """
 
     local_tokens: int
-    # None if the request went without a lookup, or that had not ended.
+    # None if the request went without a lookup, or that has not ended.
     found: Found | None = None
     fallback: str | None = None
     loaded_tokens: int = 0

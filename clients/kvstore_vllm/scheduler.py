@@ -256,6 +256,9 @@ class SchedulerSide:
     def _account(self, followed: _Followed, admission: Admission) -> Account:
         """Tells the metrics, the tier and any tracer of a finished request's tokens."""
         request, prompt_tokens = followed.state.request, followed.state.request.num_prompt_tokens
+        if followed.load and not admission.found:
+            # A lookup that came too late still says which of the tokens were new.
+            admission.found = followed.load.prefix.found
         if planners := self._planners:
             account = planners.loads.account(request, admission)
             keys, checkpoint_bytes, engine_blocks = [], 0, 0

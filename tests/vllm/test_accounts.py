@@ -7,7 +7,7 @@ import pytest
 from engine import BLOCK, BLOCK_BYTES, prompt
 
 from kvstore.client import Client
-from support import held, stop
+from support import held, stop, wait_until
 
 PROMPT = prompt(5 * BLOCK + 37)
 
@@ -74,6 +74,17 @@ def test_a_late_lookup_a_producer_and_a_dead_shard(start_engine, shard, monkeypa
     assert engine.account["late"] == 5 * BLOCK
     stop(shard, signal.SIGKILL)
     assert account(engine) == {"lost_shard": 5 * BLOCK, "new": 37}
+
+
+def test_new_tokens_are_new_even_if_the_lookup_says_so_late(start_engine, monkeypatch):
+    monkeypatch.setattr("kvstore.engine.cost_model.UNWEIGHED_SLACK_S", 0.01)
+    engine = start_engine()
+    with held(Client, "explain"):
+        request = engine.add(PROMPT, max_tokens=5, kv_transfer_params={"max_offload_tokens": 0})
+        engine.run(until=lambda: request.num_computed_tokens)
+    wait_until(lambda: engine.found_for(request))
+    engine.run()
+    assert (engine.counts["fallbacks:lookup_late"], engine.account) == (1, {"new": len(PROMPT)})
 
 
 def test_a_preempted_request_counts_once_and_one_that_never_ran_not_at_all(start_engine):

@@ -37,6 +37,9 @@ def collect_spans(stack, spans):
             self.send_response(200)
             self.end_headers()
 
+        def log_message(self, *arguments):
+            pass
+
     http = stack.enter_context(HTTPServer(("127.0.0.1", 0), Collector))
     threading.Thread(target=http.serve_forever, daemon=True).start()
     stack.callback(http.shutdown)
@@ -128,16 +131,20 @@ def test_disk_and_backing(site, tmp_path):
         assert reloaded(site, seed) == {tier: STORED, "new": TAIL}
 
 
-def test_over_a_slow_link_a_load_is_late_and_then_cheaper_to_compute(site):
+def test_over_a_slow_link_a_hit_is_cheaper_to_compute_or_is_heard_of_too_late(site):
     restart_shard(site)
     seed = stored(site, is_probe=False)
-    site.link.bytes_per_s = 20_000
-    before = site.account.copy()
+
+    def all_count_as(cause):
+        return account(site, seed, max_offload_tokens=0) == {cause: STORED, "new": TAIL}
+
     try:
-        wait_until(lambda: account(site, seed, max_offload_tokens=0).get("cheaper") == STORED, 120)
+        site.link.bytes_per_s = 20_000
+        wait_until(lambda: all_count_as("cheaper"), 120)
+        site.link.bytes_per_s = 1000
+        wait_until(lambda: all_count_as("late"), 120)
     finally:
         site.link.bytes_per_s = inf
-    assert (site.account - before)["late"] >= STORED
 
 
 def test_the_span_the_metrics_and_top_have_the_same_account(site):
