@@ -55,6 +55,12 @@ def connector(lost_s=0, **fallbacks):
     ]
 
 
+def account(target="a", **tokens):
+    causes = ({"new": 500, "engine": 300} | tokens).items()
+    by_cause = (series(target, m.TOKENS_BY_CAUSE, rising(n), cause=cause) for cause, n in causes)
+    return [series(target, m.HIT_TOKENS, 0), *by_cause]
+
+
 def shard(written_gib=0, evicted=0, disk_gib=0):
     disk = [series("shard", m.LOWER_CAPACITY, disk_gib * GIB, tier="disk")]
     return [
@@ -100,6 +106,11 @@ CASES = {
         gpu(pod="a"),  # which is not idle, then
     ],
     "tier_too_small": [COLD, connector(), shard(written_gib=5, evicted=99)],
+    "tier_too_small by the account": [COLD, account(evicted=200), shard()],
+    "tier_unreachable by the account": [COLD, account(lost_shard=200), shard()],
+    "slow_tier by the account": [COLD, account(late=50, cheaper=50), shard()],
+    "blocks_removed": [COLD, account(expired=50, purged=50), shard()],
+    "no_checkpoint": [COLD, account(no_checkpoint=200), shard()],
     "without_tier": [COLD, connector(unshared=100)],
     "own_cache_off": [COLD, [series("a", m.CACHE_CONFIG, 1, enable_prefix_caching="False")]],
     "no_tier": [COLD],
@@ -115,6 +126,7 @@ HEALTHY = {
     "another model has less to do": [replica(queue=9), replica("b", running=1, model="llama")],
     "short prompts with long answers": [replica(own=0, generated=50_000)],
     "a few fallbacks": [replica(), connector(slow=3), shard()],
+    "a few evictions": [replica(), account(evicted=50), shard()],
     "NVLink in use": [gpu(index, "a", pcie_gb=8, nvlink_gb=90, **WORKING) for index in (0, 1)],
     "a free GPU": [gpu()],
     "held up on bare metal": [replica(), gpu(at="a", used_gib=70)],
@@ -138,6 +150,14 @@ def test_the_cases_cover_every_finding():
 def test_no_cause_is_made_up(case):
     report = report_on(*HEALTHY[case])
     assert (kinds(report), report.cause) == ([], None)
+
+
+def test_the_account_of_prompt_tokens_is_summed_over_the_replicas(capsys):
+    accounts = account(disk=350, purged=0), account("b", lost_shard=50)
+    print_report(report_on(replica(), replica("b"), *accounts))
+    said = " ".join(capsys.readouterr().out.split())
+    assert "Prompt tokens that hit, by where: 30.0% engine, 17.5% disk." in said
+    assert "Prompt tokens that missed, by why: 50.0% new, 2.5% lost shard." in said
 
 
 def test_what_lacks_metrics_is_not_ruled_out():

@@ -13,7 +13,7 @@ from kvstore.base.units import format_size
 
 _IDLE_BELOW = 0.2
 _PREEMPTED_FROM = 0.02  # of requests
-_OFTEN = 0.1  # of requests, or of the time
+_OFTEN = 0.1  # of requests, of prompt tokens or of the time
 _UNEVEN_FROM = 4  # times the load
 _PCIE_FROM_BYTES_PER_S = 2e9
 _LEAST_REQUESTS = 5
@@ -26,6 +26,15 @@ _TROUBLES = {
     "slow_tier": ("slow", "recompute_faster", "lookup_late", "handover_late", "busy"),
     "tier_too_small": ("evicted",),
     "without_tier": ("unshared",),
+}
+# The same for the causes of the prompt tokens that were computed.
+_MISSES = {
+    "tier_unreachable": ("lost_shard",),
+    "slow_tier": ("late", "cheaper"),
+    "tier_too_small": ("evicted",),
+    "without_tier": ("unshared",),
+    "blocks_removed": ("expired", "purged"),
+    "no_checkpoint": ("no_checkpoint",),
 }
 
 
@@ -200,13 +209,20 @@ def _recompute(figures: Figures) -> _Signs:
 
 def _tier_trouble(replica: Replica, tier: Tier | None) -> Iterator[_Sign]:
     often = _OFTEN * max(replica.requests, 1)
-    facts: dict[str, list[str]] = {kind: [] for kind in _TROUBLES}
+    facts: dict[str, list[str]] = {kind: [] for kind in _TROUBLES | _MISSES}
     if ours := replica.kvstore:
         for kind, causes in _TROUBLES.items():
             counts = {cause: count for cause, count in ours.fallbacks.items() if cause in causes}
             if sum(counts.values()) >= often:
                 facts[kind].append(
                     f"of {replica.requests:,.0f} requests, these recomputed: {_counts(counts)}"
+                )
+        prompt_tokens = sum(ours.prompt_tokens_by_cause.values())
+        for kind, causes in _MISSES.items():
+            counts = {c: n for c, n in ours.prompt_tokens_by_cause.items() if c in causes}
+            if share(sum(counts.values()), prompt_tokens) >= _OFTEN:
+                facts[kind].append(
+                    f"of {prompt_tokens:,.0f} prompt tokens, these missed: {_counts(counts)}"
                 )
         if ours.time_lost_s - ours.time_saved_s >= _OFTEN * replica.busy_share * replica.span_s > 0:
             facts["slow_tier"].append(

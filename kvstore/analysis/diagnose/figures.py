@@ -35,6 +35,8 @@ class Connector:
     time_lost_s: float
     fallbacks: dict[str, float]
     dropped_saves: dict[str, float]
+    # Those of the requests that ended, by where they hit or why they missed.
+    prompt_tokens_by_cause: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ class Replica:
                 time_lost_s=read.rise(names.TIME_LOST),
                 fallbacks=_by_cause(read, names.FALLBACKS),
                 dropped_saves=_by_cause(read, names.DROPPED_SAVES),
+                prompt_tokens_by_cause=_by_cause(read, names.TOKENS_BY_CAUSE),
             )
         is_sglang = sglang.ALL_PROMPT_TOKENS in read
         prompt_total = sglang.ALL_PROMPT_TOKENS if is_sglang else names.PROMPT_TOKENS

@@ -25,6 +25,7 @@ TIME_SAVED = "vllm:kvstore_time_saved_seconds_total"
 TIME_LOST = "vllm:kvstore_time_lost_seconds_total"
 FALLBACKS = "vllm:kvstore_fallbacks_total"
 DROPPED_SAVES = "vllm:kvstore_dropped_saves_total"
+TOKENS_BY_CAUSE = "vllm:kvstore_prompt_tokens_total"
 
 CAPACITY = "kvstore_capacity_bytes"
 WRITTEN = "kvstore_written_bytes_total"
@@ -42,6 +43,7 @@ METRICS = [
     *(PROMPT_TOKENS, GENERATED_TOKENS, CONNECTOR_QUERIES, STEPS, STEP_TOKENS),
     *(REQUESTS, REQUEST_S, QUEUE_S, PREFILL_S, DECODE_S),
     *(HIT_TOKENS, SAVED_TOKENS, TIME_SAVED, TIME_LOST, FALLBACKS, DROPPED_SAVES),
+    TOKENS_BY_CAUSE,
     *(CAPACITY, WRITTEN, LOOKUP_HITS, LOOKUP_MISSES, EVICTED, READ),
     *(LOWER_CAPACITY, LOWER_EVICTED, LOWER_READ),
 ]

@@ -65,6 +65,16 @@ KINDS = {
         "Add memory, a disk or shards. `kvstore simulate` shows on a trace what each size would "
         "hit, and whether the prompts repeat at all.",
     ),
+    "blocks_removed": (
+        "Prompts come back after their blocks have expired or been purged",
+        "If nothing demands that they go so soon, raise the shards' or the tenant's time to live, "
+        "or purge less. More memory will not help.",
+    ),
+    "no_checkpoint": (
+        "A hybrid model's blocks are stored, but no checkpoint is where prompts leave them",
+        "A shared prefix hits from its third request on. If prompts leave it at ever different "
+        "places, set vLLM's --prefix-cache-retention-interval, which costs room in the tier.",
+    ),
     "without_tier": (
         "Requests go without the tier",
         "Look for kvstore's warning in vLLM's log: a pause, a sleep or new weights stop sharing "

@@ -1,5 +1,6 @@
 """The diagnosis: a fleet's idleness and its workloads' waste, each against its own whole."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +11,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from kvstore import TokenCause
 from kvstore.analysis.diagnose.causes import Check, check_all
 from kvstore.analysis.diagnose.figures import Figures
 from kvstore.analysis.diagnose.series import Window, share
@@ -37,6 +39,8 @@ class Workload:
     requests: int
     time_shares: dict[str, float]
     prompt_token_shares: dict[str, float]
+    # Only replicas with the vLLM connector give this account. The largest cause comes first.
+    prompt_token_shares_by_cause: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,9 @@ def diagnose(window: Window) -> Report:
         unallocated_gpus=len(figures.gpus) - len(held),
         gpu_inactive_share=fmean(inactive, [gpu.allocated_share for gpu in held]) if held else None,
     )
+    by_cause: Counter[str] = Counter()
+    for each in replicas:
+        by_cause.update(each.kvstore.prompt_tokens_by_cause if each.kvstore else {})
     workload = Workload(
         round(sum(each.requests for each in replicas)),
         _shares(
@@ -76,6 +83,7 @@ def diagnose(window: Window) -> Report:
             own_cache=sum(each.own_cache_tokens for each in replicas),
             loaded=sum(each.loaded_tokens for each in replicas),
         ),
+        _shares(**dict(by_cause.most_common())),
     )
     cause = next((check.cause for check in checks if check.findings), None)
     return Report(cause, fleet, workload, checks, figures)
@@ -151,6 +159,15 @@ def _workload_lines(workload: Workload) -> Iterator[str]:
         if shares:
             parts = (f"{value:.0%} {name.replace('_', ' ')}" for name, value in shares.items())
             yield f"{whole}: {', '.join(parts)}."
+    if by_cause := workload.prompt_token_shares_by_cause:
+        hits = {cause.label for cause in TokenCause if cause.is_hit}
+        for heading, is_hit in (("that hit, by where", True), ("that missed, by why", False)):
+            listed = ", ".join(
+                f"{value:.1%} {name.replace('_', ' ')}"
+                for name, value in by_cause.items()
+                if (name in hits) == is_hit
+            )
+            yield f"Prompt tokens {heading}: {listed or 'none'}."
 
 
 def _shares(**parts: float) -> dict[str, float]:
