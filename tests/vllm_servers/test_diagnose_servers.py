@@ -177,6 +177,7 @@ def test_a_tier_that_hits_is_not_blamed_for_recompute_and_top_values_its_hits(si
     # This model may compute faster than any tier loads.
     assert set(seen.waste) <= {"slow_tier"}
     assert seen.report.workload.prompt_token_shares["loaded"] > 0.5
+    assert seen.report.workload.prompt_token_shares_by_cause["memory"] > 0.5
     with closing(Sampler(Address.parse(site.shard.address), Credentials())) as sampler:
         assert all(wait_until(lambda: sampler.sample().time_saved).since_start_s)
 
