@@ -62,8 +62,7 @@ KINDS = {
     ),
     "tier_too_small": (
         "The tier drops blocks before they can be used again",
-        "Add memory, a disk or shards. `kvstore simulate` shows on a trace what each size would "
-        "hit, and whether the prompts repeat at all.",
+        "Add memory, a disk or shards. `kvstore forecast` shows what each size would hit.",
     ),
     "blocks_removed": (
         "Prompts come back after their blocks have expired or been purged",
