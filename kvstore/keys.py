@@ -176,6 +176,9 @@ def part_keys(keys: Sequence[bytes], parts: Sequence[str]) -> list[bytes]:
 
 
 def _pack_tokens(token_ids: Sequence[int] | _Array) -> bytes:
+    array: Any = token_ids
+    if getattr(array, "dtype", None) == "<u4" and array.ndim == 1:
+        return bytes(array.tobytes())
     tokens = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     try:
         return struct.pack(f"<{len(tokens)}I", *tokens)

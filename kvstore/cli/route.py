@@ -1,5 +1,6 @@
 """kvstore route"""
 
+import gc
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
@@ -60,4 +61,7 @@ def route(
         def on_ready(address: Address) -> None:
             click.echo(f"kvstore route listening on {address}")
 
+        # A long prompt's keys alone would start a collection, on the way to its first token.
+        gc.freeze()
+        gc.set_threshold(20_000)
         asyncio.run(serve(cache, replicas, prefillers, listen, on_ready))

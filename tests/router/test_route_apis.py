@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 from functools import partial
 
+import numpy as np
 import pytest
 
 import kvstore
@@ -147,6 +148,18 @@ def test_a_block_is_scored_by_one_of_its_parts_and_a_part_that_nobody_saves_is_n
         assert score(whole, every_part=False)[0][2:5] == score(whole)[0][2:5] == (64, 64, 32)
         assert score(lacking, every_part=False)[0].tier_tokens == 32
         assert score(lacking)[0].tier_tokens == 0
+
+
+def test_tokens_give_the_same_keys_in_the_array_that_the_proxy_reads_them_into():
+    space, tokens = kvstore.Namespace("m", "r", "l", 2), [0, 1, 70_000, 2**32 - 1]
+    for array in (
+        np.array(tokens, "<u4"),
+        np.array(tokens, ">u4"),
+        np.repeat(tokens, 2).astype("<u4")[::2],
+    ):
+        assert space.keys(array) == space.keys(tokens)
+    with pytest.raises(ValueError, match="one flat sequence"):
+        space.keys(np.array([tokens], "<u4"))
 
 
 def test_the_benchmark_of_the_proxy_scores_its_prompts_and_relays_every_token():

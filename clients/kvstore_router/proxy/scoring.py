@@ -13,7 +13,7 @@ from kvstore_router.proxy.balancer import Fit
 from kvstore_router.proxy.metrics import Metrics
 from kvstore_router.proxy.prompt import Prompt
 from kvstore_router.proxy.replica import Replica
-from kvstore_router.proxy.tokenizing import Tokenizer
+from kvstore_router.proxy.tokenizing import TokenIds, Tokenizer
 
 SCORE_S = 0.25
 _THREADS = 8
@@ -57,20 +57,21 @@ class Scoring:
         is_base_model: bool,
     ) -> Scored:
         """An adapter's keys come from its files, which only the replicas have."""
-        token_ids, block_tokens = None, None
+        token_ids: TokenIds = []
+        block_tokens = None
         by_tier: dict[Replica, Fit] = {}
         try:
             if not (named := [one for one in replicas if one.name and one.up]):
                 raise _UnscoredError("unnamed")
             if is_base_model:
                 token_ids = await self._tokenizer.tokenize(prompt, named, headers)
-            found, block_tokens = await self._ask(token_ids or [], prompt.salt, named)
-            if not token_ids:
+            found, block_tokens = await self._ask(token_ids, prompt.salt, named)
+            if not len(token_ids):
                 raise _UnscoredError("untokenized")
             by_tier = found
         except _UnscoredError as error:
             self._metrics.unscored.labels(*error.args).inc()
-        tokens = len(token_ids) if token_ids else memory.guess_tokens(prompt.text)
+        tokens = len(token_ids) or memory.guess_tokens(prompt.text)
         fits = dict(by_tier)
         for replica in replicas:
             if replica not in fits:
@@ -81,7 +82,7 @@ class Scoring:
         return Scored(tokens, fits, by_tier.keys(), block_tokens)
 
     async def _ask(
-        self, token_ids: list[int], salt: str | None, replicas: Sequence[Replica]
+        self, token_ids: TokenIds, salt: str | None, replicas: Sequence[Replica]
     ) -> tuple[dict[Replica, Fit], int]:
         names = {replica: replica.name or "" for replica in replicas}
         try:
@@ -99,7 +100,7 @@ class Scoring:
         return fits, block_tokens
 
     def _call(
-        self, token_ids: list[int], salt: str | None, names: dict[Replica, str]
+        self, token_ids: TokenIds, salt: str | None, names: dict[Replica, str]
     ) -> tuple[dict[Replica, Fit], int]:
         # With eight KV heads, the keys of every part would take longer than all else in routing.
         scores = self._cache.score(

@@ -1,25 +1,24 @@
 """Gets a prompt's tokens from a replica, so that they are exactly those that it will compute."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
-import msgspec
+import numpy as np
 from aiohttp import ClientError, ClientSession, ClientTimeout
+from numpy.typing import NDArray
 
 from kvstore_router.proxy.catalog import credentials
 from kvstore_router.proxy.prompt import TOKENIZE, Prompt
 from kvstore_router.proxy.replica import Replica
 
 TOKENIZE_S = 2.0
+# /tokenize answers with the first name, and the render endpoints with the second.
+_TOKENS_FIELD = re.compile(rb'"(?:tokens|token_ids)": ?\[')
 _log = logging.getLogger("kvstore.route")
 
-
-class _Tokens(msgspec.Struct):
-    """/tokenize answers with the first field, and the render endpoints with the second."""
-
-    tokens: list[int] = []
-    token_ids: list[int] = []
+TokenIds = list[int] | NDArray[np.uint32]
 
 
 class Tokenizer:
@@ -32,14 +31,15 @@ class Tokenizer:
 
     async def tokenize(
         self, prompt: Prompt, replicas: Sequence[Replica], headers: Mapping[str, str]
-    ) -> list[int] | None:
+    ) -> TokenIds:
+        """Returns no tokens if they cannot be had."""
         if prompt.token_ids or not (call := prompt.to_tokenize()):
-            return prompt.token_ids
+            return prompt.token_ids or []
         path, body = call
         if path != TOKENIZE:
             replicas = [one for one in replicas if self._refused_to_render.get(one) != one.outages]
         if not replicas:
-            return None
+            return []
         replica = min(replicas, key=lambda one: one.in_flight)
         try:
             async with self._session.post(
@@ -55,7 +55,14 @@ class Tokenizer:
                 self._refused_to_render[replica] = replica.outages
                 _log.warning("%s needs --enable-scale-out to score %s", replica.url, prompt.path)
             reply.raise_for_status()
-            found = msgspec.json.decode(answer, type=_Tokens)
-        except (ClientError, TimeoutError, ValueError, RecursionError):
-            return None
-        return found.tokens or found.token_ids
+            return _token_ids_in(answer)
+        except (ClientError, TimeoutError, ValueError):
+            return []
+
+
+def _token_ids_in(answer: bytes) -> NDArray[np.uint32]:
+    """A Python int for each token of a long prompt would cost a third of the time to route it."""
+    if not (found := _TOKENS_FIELD.search(answer)):
+        raise ValueError("the answer has no tokens")
+    numbers = answer[found.end() : answer.index(b"]", found.end())]
+    return np.fromstring(numbers, np.uint32, sep=",")
