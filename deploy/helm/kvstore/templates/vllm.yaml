@@ -5,6 +5,8 @@
 {{- $grace := dig "graceSeconds" 120 $own | int }}
 {{- $settings := dict "address" (include "kvstore.address" $root) "name" "$(POD_NAME)" }}
 {{- $flags := list (print "--shutdown-timeout=" $grace) }}
+{{- /* Without this, vLLM will not tokenize messages and responses for the router. */}}
+{{- if ($root.Values.router).enabled }}{{ $flags = prepend $flags "--enable-scale-out" }}{{ end }}
 {{- if ($root.Values.events).enabled }}
 {{- $_ := set $settings "events" (printf "%s-events.%s.svc:7500" (include "kvstore.name" $root) $root.Release.Namespace) }}
 {{- $events := dict
