@@ -88,6 +88,10 @@ def test_a_replica_that_follows_the_changes_has_the_pages_of_exactly_the_whole_b
         before = set() if is_first else published[name]
         stored = {page for run in changes.stored for page in run.block_hashes}
         published[name] = before - set(changes.removed) | stored
+        if changes.has_more:
+            changes = audience.answer(Report(name, False, DENSE, True, []), step)
+            published[name] -= set(changes.removed)
+            published[name] |= {page for run in changes.stored for page in run.block_hashes}
         assert published[name] == {
             page
             for tokens in prompts
@@ -96,6 +100,14 @@ def test_a_replica_that_follows_the_changes_has_the_pages_of_exactly_the_whole_b
             for page in hashes(tokens[:end])[-2:]
         }
     assert "0" not in audience.sessions
+
+
+def test_a_new_replica_lists_everything_again_for_a_router_that_was_not_yet_listening():
+    audience, tokens = Audience(DENSE, repeat_s=300, now=0), tokens_of(1, 2)
+    audience.catalog.learn(described(tokens), 0)
+    poll(audience.catalog, pieces(tokens))
+    reports = [Report("a", now == 0, DENSE, True, []) for now in range(100)]
+    assert [now for now in range(100) if audience.answer(reports[now], now).stored] == [0, 15, 60]
 
 
 def test_a_tail_that_the_sweep_finds_first_is_announced_after_its_head(monkeypatch):

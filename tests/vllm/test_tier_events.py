@@ -1,7 +1,10 @@
 """What llm-d's router learns from vLLM's real scheduler and publisher, with `kvstore events`."""
 
+import os
+import signal
 import time
 from contextlib import ExitStack
+from functools import partial
 from unittest.mock import patch
 
 import model_families as families
@@ -11,7 +14,9 @@ from event_site import Site
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-from support import wait_until
+import kvstore
+from kvstore.engine.cost_model import LoadCostModel
+from support import freeze, status, wait_until
 
 PAGE = 16
 PROMPT = prompt(4 * BLOCK + 9)
@@ -92,6 +97,36 @@ def test_a_hybrid_model_is_credited_up_to_its_last_checkpoint(site, family, page
     pages = 4 * BLOCK // page_tokens
     site.sees(PROMPT, {"a": pages, "b": round(0.8 * pages, 3)})
     assert b.reused([*PROMPT, 1]) == 4 * BLOCK
+
+
+def test_an_evicted_block_is_announced_again_when_a_replica_gives_it_back(site, shard):
+    site.start_service()
+    site.start_router()
+    a, _ = site.start_engine("a", pages=100), site.start_engine("b")
+    a.reused(PROMPT)
+    site.sees(PROMPT, {"a": OWN, "b": IN_TIER})
+    with kvstore.connect(shard.address, timeout_s=20) as cache:
+        for filler in (bytes(status(shard).pool.capacity_bytes), b"small"):
+            wait_until(partial(cache.put, [os.urandom(16)], [filler]))
+    site.sees(PROMPT, {"a": OWN})
+    # Under load vLLM would stop waiting for the save, and overwrite the pages.
+    with patch.object(LoadCostModel, "max_room_wait_s", return_value=60):
+        for seed in range(1, 6):
+            a.reused(prompt(600, seed))
+    site.sees(PROMPT, {"a": IN_TIER, "b": IN_TIER})
+
+
+def test_a_frozen_service_holds_up_no_request(site):
+    site.start_service()
+    site.start_router()
+    a, b = site.start_engine("a"), site.start_engine("b")
+    freeze(site.service)
+    try:
+        assert [engine.reused(PROMPT) for engine in (a, b)] == [0, 4 * BLOCK]
+    finally:
+        site.service.send_signal(signal.SIGCONT)
+    assert a.reused(other := prompt(4 * BLOCK + 9, seed=2)) == 0
+    wait_until(lambda: a.reused(other) and site.router.scores(other).get("b") == IN_TIER)
 
 
 def test_credit_follows_the_service_a_reset_and_the_tier(site, shard):

@@ -18,6 +18,8 @@ from kvstore_router.kv_events.messages import (
 )
 
 _SILENCE_S = 30.0
+# A router subscribes only once a replica is ready, and so has missed its first listing.
+_LIST_AGAIN_AFTER_S = (15.0, 60.0)
 _TOKENS_PER_BATCH = 65_536
 # A repetition goes in small steps, so that it does not hold up what is new.
 _REPEATED_TOKENS_PER_ROUND = 16_384
@@ -29,8 +31,9 @@ class _Session:
 
     loads: bool
     heard_at: float
-    # What was known when the session began, and has not been gone through yet.
-    listing: list[Page]
+    # The times at which everything that is known is listed, and what is left of such a listing.
+    list_at: list[float]
+    listing: list[Page] = field(default_factory=list)
     # Whether each of these is stored or removed is decided when it is sent.
     unsent: OrderedDict[Page, None] = field(default_factory=OrderedDict)
 
@@ -51,8 +54,8 @@ class Audience:
     def answer(self, report: Report, now: float) -> Changes:
         """The report must be a session's first, or of one in `sessions`."""
         if report.is_first:
-            listing = self._listing() if report.loads else []
-            self.sessions[report.session] = _Session(report.loads, now, listing)
+            list_at = [now + delay_s for delay_s in (0, *_LIST_AGAIN_AFTER_S) if report.loads]
+            self.sessions[report.session] = _Session(report.loads, now, list_at)
         session = self.sessions[report.session]
         session.heard_at = self.heard_at = now
         orphans = [
@@ -60,6 +63,9 @@ class Audience:
             for position, prompt in enumerate(report.prompts)
             if not self.catalog.learn(prompt, now)
         ]
+        if session.list_at and session.list_at[0] <= now and not session.listing:
+            del session.list_at[0]
+            session.listing = self._listing()
         if session.listing:
             pages = self._take_loadable(session.listing, self._batch_pages)
         else:
