@@ -13,6 +13,8 @@ from fuzz.draw import DEEP, as_file, as_json
 from kvstore_router.dynamo import events, state_file
 from kvstore_router.dynamo.bridge import Bridge
 from kvstore_router.dynamo.worker import Worker
+from kvstore_router.kv_events.audience import Audience
+from kvstore_router.kv_events.messages import Changes, Report, Space
 from kvstore_router.proxy.account import account_header
 from kvstore_router.proxy.metrics import Metrics
 from kvstore_router.proxy.paths import SCORED
@@ -154,3 +156,40 @@ def fuzz_state_file(draw):
         return False
     _poll_and_restate(bridge)
     return True
+
+
+def fuzz_event_report(draw):
+    space = Space("digest", ("head",), 4, 2, draw.one_in(2))
+
+    def prompt():
+        blocks = 1 + draw.below(2)
+        return {
+            "parent": draw.pick(None, None, draw.below(12)),
+            "keys": [[draw.take(16).ljust(16), 1] for _ in range(blocks)],
+            "hashes": [draw.below(12) for _ in range(2 * blocks)],
+            "extra_keys": [draw.pick(None, ["salt"], [["cat", 1]]) for _ in range(2 * blocks)],
+            "packed_tokens": bytes(16 * blocks),
+            "adapter": draw.pick(None, "adapter"),
+            "checkpoint": draw.pick(None, [{"keys": [bytes(16)], "parts": ["state"]}]),
+        }
+
+    audience = Audience(space, repeat_s=1, now=0)
+    (catalog := audience.catalog).pages._most_pages = 6
+    for now in (0, 1, 2, 5000):
+        sent = {"session": "s", "is_first": True, "space": msgspec.to_builtins(space)}
+        sent |= {"loads": True, "prompts": draw.some(prompt, 3)}
+        packed = as_msgpack(draw, sent) if draw.one_in(4) else msgspec.msgpack.encode(sent)
+        try:
+            report = msgspec.msgpack.decode(packed, type=Report)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            continue
+        if report.space == space and report.is_first:
+            msgspec.msgpack.decode(
+                msgspec.msgpack.encode(audience.answer(report, now)), type=Changes
+            )
+        questions = catalog.questions(catalog.take_due(now))
+        present = {piece for piece in questions.pieces() if not draw.one_in(4)}
+        questions.extend(catalog.questions(catalog.parents_to_ask(questions, present)))
+        catalog.settle(questions, present, now)
+        audience.end_round(now)
+    return catalog.pages.by_hash

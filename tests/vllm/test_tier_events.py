@@ -125,7 +125,8 @@ def test_a_frozen_service_holds_up_no_request(site):
         assert [engine.reused(PROMPT) for engine in (a, b)] == [0, 4 * BLOCK]
     finally:
         site.service.send_signal(signal.SIGCONT)
-    assert a.reused(other := prompt(4 * BLOCK + 9, seed=2)) == 0
+    other = prompt(4 * BLOCK + 9, seed=2)
+    assert a.reused(other) == 0
     wait_until(lambda: a.reused(other) and site.router.scores(other).get("b") == IN_TIER)
 
 
