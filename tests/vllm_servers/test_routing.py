@@ -195,6 +195,23 @@ def test_an_agent_stays_where_its_prefix_is(fleet, proxies, turn, monkeypatch):
             assert sum(estimate.values()) == last.prompt_tokens
 
 
+def test_an_answer_carries_the_engines_account(fleet, proxies):
+    ask(fleet.servers[1], "date")
+    tokens = json.loads(fleet.servers[1].post("/tokenize", messages=chat("date")))["tokens"]
+    wait_until(lambda: fleet.cache.score(tokens, ["b"])[0].local_tokens == REUSED)
+    expected = {"engine": REUSED, "new": 1}
+    asked = {"model": "second", "messages": chat("date"), "max_tokens": 1}
+    for path in ("/v1/chat/completions", "/v1/messages"):
+        reply = urllib3.request("POST", proxies[0].url + path, json=asked, timeout=300)
+        assert counts(reply.headers["X-Kvstore-Account"]) == expected
+        assert reply.json()["kv_transfer_params"]["kvstore_account"] == expected
+    with agents.openai_client(proxies[0].url) as client:
+        *_, last = client.responses.create(
+            model="second", input=chat("date"), max_output_tokens=16, stream=True
+        )
+    assert last.response.kv_transfer_params["kvstore_account"] == expected
+
+
 def test_models_and_stored_responses_are_found_through_either_proxy(fleet, proxies):
     with agents.openai_client(proxies[0].url) as one, agents.openai_client(proxies[1].url) as other:
         assert [model.id for model in one.models.list()] == [MODEL_NAME, "second"]
