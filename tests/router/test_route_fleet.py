@@ -204,7 +204,8 @@ def test_each_request_goes_to_a_replica_of_its_model(mixed):
         reply = proxy.call("POST", "/v1/audio/transcriptions", body, **{"Content-Type": kind})
         assert (reply.headers["X-From"], c.passed_on[-1][2]) == (c.name, body)
 
-    assert proxy.send(SYSTEM, model="unknown").getresponse().status == 404
+    unknown = proxy.send(SYSTEM, model="unknown").getresponse()
+    assert (unknown.status, unknown.read()) == (404, b"{}")
     c.close()
     assert proxy.send(SYSTEM, model="other").getresponse().status == 503
 
