@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kvstore.analysis.plan.caches import find_block_tokens
+from kvstore.analysis.plan.report import Question, make_plan
 from kvstore.local import local_shard
 from kvstore_loadtest.endpoint import Endpoint
 from kvstore_loadtest.vllm.server import MODEL_NAME, connector_flags, vllm_server
@@ -99,6 +101,17 @@ def reloaded(server, prompt):
     """With the server's own cache emptied first, so that all it reuses comes from the tier."""
     wait_until(lambda: json.loads(server.post("/reset_prefix_cache"))["success"])
     return ask(server, prompt)
+
+
+def test_plan_gives_vllms_block_and_the_bytes_that_the_shard_stores(pair):
+    replica = make_plan(Question(str(pair.folder / "model"))).replica
+    # On a CPU, vLLM's pages are a multiple of 128 tokens.
+    assert find_block_tokens(replica.model.layers, 1, page_tokens=128) == pair.block
+    before = status(pair.shard).pool.written_bytes
+    saved(pair.a, text((tokens := 2 * pair.block) + 9, seed=7))
+    planned_bytes = tokens * replica.model.kv_bytes_per_token + replica.checkpoint_bytes(tokens)
+    wait_until(lambda: status(pair.shard).pool.written_bytes - before >= planned_bytes)
+    assert status(pair.shard).pool.written_bytes - before == planned_bytes
 
 
 @pytest.mark.parametrize(("blocks", "more_tokens"), [(2, 1), (2, 100), (3, 0)])
