@@ -76,12 +76,18 @@ def test_a_forwarded_port_reaches_a_shard(release):
 
 def test_scaling_up_restarts_nothing_and_a_rollback_hands_off(release):
     before, kept = release.await_shards(3), release.secrets()
+
+    def blocks_in_their_memory():
+        return sum(release.status(pod).pool.blocks for pod in before)
+
+    held = blocks_in_their_memory()
     release.upgrade("shards=4")
     *stayed, added = release.await_shards(4)
     assert (stayed, release.secrets()) == (before, kept)
+    # Until the others let go, the new shard has nothing that they lack. This comes before the
+    # read, which may bring spare copies into their memory.
+    release.wait(lambda: blocks_in_their_memory() < held)
     release.assert_keeps_every_block()
-    # Until the others let go, the new shard has nothing that they lack.
-    release.wait(lambda: sum(release.status(pod).pool.blocks for pod in stayed) < len(KEYS))
     release.helm("rollback", "1")
     release.assert_handed_off(added, stayed)
     assert release.secrets() == kept
@@ -308,6 +314,8 @@ def test_one_install_is_a_routed_fleet(kubelet, tmp_path):
         "vllm": {"replicas": 1, "tolerations": [{"operator": "Exists"}]},
         "models": {"large": {"replicas": 1}},
         "router": {"replicas": 1},
+        "events": {"enabled": True},
+        "forecast": {"enabled": True},
         "bridge": {"enabled": True, "workers": [{"name": "a", "events": "tcp://127.0.0.1:5557"}]},
     }
     (tmp_path / "values.yaml").write_text(json.dumps(values))
@@ -325,10 +333,16 @@ def test_one_install_is_a_routed_fleet(kubelet, tmp_path):
             return reply.status == 200 and reply.json()
 
         assert release.wait(answer) == {"pod": engine.id[1]}
-    for component in ("bridge",):
-        release.ready_pod(component)
 
     [shard] = release.await_shards(1)
+    for component in ("router", "events", "bridge", "forecast"):
+        pod = release.ready_pod(component)
+        assert "llm-0" in run(*pod.within, "kvstore", "status", "llm.fleet.svc:7400")
+    connector = json.loads(engine.container["args"][3])["kv_connector_extra_config"]
+    assert connector["events"] == "llm-events.fleet.svc:7500"
+    health = f"http://{release.ready_pod('events').host.ip}:7500/health"
+    assert urllib3.request("GET", health, timeout=60).status == 200
+
     with release.connect() as cache:
         assert put(cache, KEYS, BLOCK_BYTES) == checked_get(cache, KEYS, BLOCK_BYTES) == len(KEYS)
     release.wait(lambda: [tier.blocks for tier in release.status(shard).tiers] == [len(KEYS)] * 2)

@@ -256,6 +256,19 @@ def test_only_the_shards_and_the_forecast_get_the_admin_token():
     } == {"shard", "forecast"}
 
 
+def test_each_monitor_finds_one_service_with_its_port():
+    objects, monitored = render(EVERYTHING), set()
+    services = [each for (kind, _), each in objects.items() if kind == "Service"]
+    for (kind, name), monitor in objects.items():
+        if kind == "ServiceMonitor":
+            wanted = monitor["spec"]["selector"]["matchLabels"].items()
+            [service] = [each for each in services if wanted <= each["metadata"]["labels"].items()]
+            ports = [port["name"] for port in service["spec"]["ports"]]
+            assert monitor["spec"]["endpoints"][0]["port"] in ports
+            monitored.add(name.removeprefix("kvstore-kv"))
+    assert monitored == {"", "-vllm", "-vllm-other", "-router", "-bridge", "-forecast"}
+
+
 def test_a_mesh_sees_plain_tcp_wherever_pods_are_dialled_by_address():
     """Istio finds the pods of an HTTP or gRPC port by the request's host, which is then unknown."""
     services = [each["spec"] for (kind, _), each in render(EVERYTHING).items() if kind == "Service"]

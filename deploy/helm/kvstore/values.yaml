@@ -94,7 +94,8 @@ autoscaling:
         target: {type: AverageValue, averageValue: 700m}
 
 monitoring:
-  # These two need the Prometheus operator, which may select them by `labels`.
+  # These two need the Prometheus operator, which may select them by `labels`. The first covers
+  # the shards, the replicas, the router, the bridge and the forecast.
   serviceMonitor: false
   alerts: false
   labels: {}

@@ -1,18 +1,23 @@
 {{- $selected := dict "labels" .Values.monitoring.labels }}
 {{- if .Values.monitoring.serviceMonitor }}
-{{- range $component, $port := dict "shard" "metrics" "router" "http" "bridge" "metrics" "forecast" "metrics" }}
-{{- $isShard := eq $component "shard" }}
-{{- if or $isShard (get $.Values $component | default dict).enabled }}
+{{- $ports := dict "shard" "metrics" }}
+{{- range $component, $port := dict "router" "http" "bridge" "metrics" "forecast" "metrics" }}
+{{- if (get $.Values $component | default dict).enabled }}{{ $_ := set $ports $component $port }}{{ end }}
+{{- end }}
+{{- /* Only its own metrics show that a replica is not sharing. */}}
+{{- range $component, $_ := include "kvstore.models" . | fromYaml }}
+{{- $_ := set $ports $component "http" }}
+{{- end }}
+{{- range $component, $port := $ports }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata: {{- include "kvstore.metadata" (list $ $component (ternary "" (print "-" $component) $isShard) $selected) | nindent 2 }}
+metadata: {{- include "kvstore.metadata" (list $ $component (ternary "" (print "-" $component) (eq $component "shard")) $selected) | nindent 2 }}
 spec:
   selector:
     matchLabels: {{- include "kvstore.labels" (list $ $component) | nindent 6 }}
   endpoints:
     - {port: {{ $port }}, interval: 15s}
-{{- end }}
 {{- end }}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
