@@ -20,6 +20,9 @@ from kvstore.wire.control import Credentials, RefusedError, call, read_status
 from kvstore.wire.packed import ProtocolError
 
 _TIMEOUT_S = 30.0
+# A client's clock is trusted to date its batches for as long as it stays this close to the shards'.
+_MAX_DRIFT_US = 2_000_000
+_MAX_CLIENTS = 1 << 16
 
 
 class LivePrompt(NamedTuple):
@@ -58,6 +61,7 @@ class LiveTraffic:
         self._address, self._credentials = address, credentials
         self.silent_shards: set[str] = set()
         self.left_out_prompts = 0
+        self._offset_us_by_client: dict[int, int] = {}
         self._answers = self._ask_statuses()
         self.tenant = tenant if tenant is not None else _only_tenant(self.tenants)
         if self.tenant not in self.tenants:
@@ -109,12 +113,21 @@ class LiveTraffic:
             except DecodeError:
                 continue
             self.left_out_prompts += log.left_out_prompts
+            made_at_us = self._made_at_us(log, batch.at_us)
             for served in log.prompts:
                 blocks, odd_bytes = divmod(len(served.hashes), 4)
                 block_tokens = served.block_tokens or BLOCK_TOKENS
                 tokens = served.tokens or blocks * block_tokens
                 if 0 < tokens < 1 << 32 and not odd_bytes and blocks <= MAX_KEYS_PER_CALL:
-                    yield LivePrompt(batch.at_us - served.age_us, tokens, block_tokens, served)
+                    yield LivePrompt(made_at_us - served.age_us, tokens, block_tokens, served)
+
+    def _made_at_us(self, log: pb.ServedLog, arrived_at_us: int) -> int:
+        offsets, offset_us = self._offset_us_by_client, arrived_at_us - log.made_at_us
+        if len(offsets) >= _MAX_CLIENTS:
+            offsets.clear()
+        if abs(offsets.setdefault(log.client, offset_us) - offset_us) > _MAX_DRIFT_US:
+            offsets[log.client] = offset_us
+        return log.made_at_us + offsets[log.client]
 
     def _ask_statuses(self) -> dict[Address, pb.StatusReply]:
         own = read_status(self._address, _TIMEOUT_S, self._credentials)

@@ -27,8 +27,6 @@ RETRY_S = 0.1
 HEARTBEATS_PER_S = 16
 # A shard of a cluster that has been late for this fraction of the timeout is passed over.
 _PASS_OVER_FRACTION = 0.25
-# Closing a client waits at most this long to tell of its last prompts.
-_LAST_TRAFFIC_S = 0.2
 
 _log = logging.getLogger("kvstore.client")
 
@@ -230,7 +228,7 @@ class ShardClient:
             self._send_traffic(self.timeout_s)
             self._wake.wait(min(pause_s, RETRY_S) if self.is_late else pause_s)
             self._wake.clear()
-        self._send_traffic(_LAST_TRAFFIC_S)
+        self._send_traffic(self.max_late_s)
         self._drop_pool()
 
     def _send_traffic(self, wait_s: float) -> None:

@@ -1,5 +1,6 @@
 """Collects a client's prompts, which go to a shard with a heartbeat and so delay no call."""
 
+import secrets
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -63,6 +64,7 @@ class TrafficQueue:
     def __init__(self) -> None:
         self._prompts: deque[ServedPrompt | LookedUp] = deque()
         self._key_bytes = self._left_out = 0
+        self._client = secrets.randbits(64)
 
     def __bool__(self) -> bool:
         return bool(self._prompts)
@@ -78,6 +80,7 @@ class TrafficQueue:
         prompts, self._prompts, self._key_bytes = self._prompts, deque(), 0
         log, self._left_out = pb.ServedLog(left_out_prompts=self._left_out), 0
         now, models = time.monotonic(), dict[str, pb.ModelStatus]()
+        log.client, log.made_at_us = self._client, round(now * 1e6)
         while prompts:
             prompt = prompts.popleft()
             if isinstance(prompt, LookedUp):

@@ -700,7 +700,7 @@ class ModelStatus(google.protobuf.message.Message):
 
     @property
     def tokens_by_cause(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """For the prompts of engines that account for their tokens. docs/monitoring.md has the causes."""
+        """For the prompts of engines that account for their tokens. docs/misses.md has the causes."""
 
     def __init__(
         self,
@@ -829,8 +829,15 @@ class ServedLog(google.protobuf.message.Message):
 
     PROMPTS_FIELD_NUMBER: builtins.int
     LEFT_OUT_PROMPTS_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
+    MADE_AT_US_FIELD_NUMBER: builtins.int
     left_out_prompts: builtins.int
     """The client had more prompts than one batch takes."""
+    client: builtins.int
+    """A random number for the client, and its own clock when it made the batch. Batches take unequal
+    times to arrive, so only these keep one client's prompts in order.
+    """
+    made_at_us: builtins.int
     @property
     def prompts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Served]: ...
     def __init__(
@@ -838,8 +845,10 @@ class ServedLog(google.protobuf.message.Message):
         *,
         prompts: collections.abc.Iterable[global___Served] | None = ...,
         left_out_prompts: builtins.int = ...,
+        client: builtins.int = ...,
+        made_at_us: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["left_out_prompts", b"left_out_prompts", "prompts", b"prompts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "left_out_prompts", b"left_out_prompts", "made_at_us", b"made_at_us", "prompts", b"prompts"]) -> None: ...
 
 global___ServedLog = ServedLog
 
@@ -862,7 +871,7 @@ class Served(google.protobuf.message.Message):
     ANSWER_TOKENS_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     age_us: builtins.int
-    """The time from then until the batch was sent."""
+    """The time from then until the batch was made."""
     hashes: builtins.bytes
     """A uint32 for each block, which is a hash of its key. An engine's include the answer's blocks."""
     tokens: builtins.int

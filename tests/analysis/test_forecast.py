@@ -12,6 +12,7 @@ import urllib3
 
 import kvstore
 from kvstore import TokenCause
+from kvstore.analysis.forecast import curves
 from kvstore.analysis.forecast.curves import forecast
 from kvstore.analysis.forecast.sampling import SessionSampler
 from kvstore.analysis.live_traffic import LivePrompt, LiveTraffic
@@ -86,6 +87,28 @@ def test_the_forecast_is_what_real_shards_of_other_sizes_give(served, tmp_path):
     assert real[2] - real[0] > 0.05
     assert result["disk"][0]["hit_rate"] == rates[2]
     assert (tmp_path / "plot.png").stat().st_size > 10 * KIB
+
+
+def test_much_traffic_is_sampled_and_the_sizes_are_scaled_to_match(served, monkeypatch):
+    traffic = traffic_of(served[0])
+    whole = forecast(traffic_of(served[0]), in_parallel=False)
+    monkeypatch.setattr(curves, "_MAX_REPLAYED_BYTES", traffic.size_bytes / 2)
+    half = forecast(traffic, in_parallel=False)
+    assert (half.sampled_share, half.prompts) == (0.5, pytest.approx(200, abs=40))
+    assert [each.is_filled for each in half.memory] == [each.is_filled for each in whole.memory]
+
+
+def test_a_log_that_has_wrapped_is_scored_only_after_a_warm_up(shard):
+    served = pb.Served(hashes=np.arange(50, dtype="<u4").tobytes(), block_bytes=KIB)
+    logs = [bytes(4 * MIB)] * 9
+    logs += [pb.ServedLog(client=n, prompts=[served]).SerializeToString() for n in range(4)]
+    with RawClient(shard, "tcp") as client:
+        for log in logs:
+            client.ask("news", heartbeat={"traffic": {"log": log}})
+    assert (traffic := traffic_of(shard)).size_bytes < 32 * MIB
+    traffic.size_bytes = 0  # The filler must not cause sampling.
+    result = forecast(traffic, in_parallel=False)
+    assert (result.prompts, result.memory[0].hit_rate) == (4, 1)
 
 
 def test_the_table_and_the_metrics_have_it_too(served):
@@ -176,6 +199,16 @@ def test_a_tenant_sees_only_its_own_traffic(tmp_path):
         assert "no tenant 'a'" in ask("--token", "of-b", "--tenant", "a")
         assert "give --tenant one of a, b" in ask("--admin-token", "of-admin")
         assert "org/model" not in command("status", shard.address, "--token", "of-b").stdout
+
+
+def test_a_batch_that_arrives_late_keeps_its_prompts_before_the_next_ones(shard):
+    with RawClient(shard, "tcp") as client:
+        for made_at_us, age_us in ((1_000_000, 1), (1_900_000, 899_999)):
+            served = {"tokens": 1, "age_us": age_us}
+            log = pb.ServedLog(client=7, made_at_us=made_at_us, prompts=[served])
+            client.ask("news", heartbeat={"traffic": {"log": log.SerializeToString()}})
+    first, second = traffic_of(shard).read()
+    assert second.at_us - first.at_us == 2
 
 
 def test_batches_that_make_no_sense_are_passed_over(shard):

@@ -17,8 +17,10 @@ from kvstore.wire import shard_pb2 as pb
 SCALES = (0.25, 0.5, 1, 2, 4, 8)
 # A tier without a disk is shown disks of these multiples of its memory.
 _NEW_DISK_SCALES = (2, 4, 8, 16, 32)
-# More traffic than this is sampled. It is about three million blocks, or 30,000 prompts.
-MAX_REPLAYED_BYTES, _MAX_REPLAYED_PROMPTS = 12 << 20, 30_000
+# More traffic than this is sampled. It is about three million blocks.
+_MAX_REPLAYED_BYTES = 12 << 20
+# A prompt takes longer to replay for each shard that it touches, so fewer are replayed.
+_MAX_REPLAYED_PROMPTS, _MIN_REPLAYED_PROMPTS, _SHARDS_PER_PROMPT_COST = 60_000, 12_500, 4
 # A model that stores nothing but checkpoints would have no bound.
 _MAX_CHECKPOINT_BLOCKS = 256
 
@@ -55,11 +57,9 @@ class Forecast:
     silent_shards: list[str]
 
 
-def forecast(
-    traffic: LiveTraffic, in_parallel: bool = True, max_bytes: int = MAX_REPLAYED_BYTES
-) -> Forecast:
+def forecast(traffic: LiveTraffic, in_parallel: bool = True) -> Forecast:
     """Raises ValueError while the tier has seen too little to say anything."""
-    prompts, share = _sample(traffic, min(max_bytes / max(traffic.size_bytes, 1), 1))
+    prompts, share = _sample(traffic)
     if not prompts:
         raise ValueError("the tier has been told of no prompt yet: ask again after some traffic")
     shards = traffic.shards
@@ -77,8 +77,8 @@ def forecast(
     def blocks_in(size_bytes: float, holders: int) -> int:
         return round(size_bytes * share / block_bytes / min(holders, len(shards)))
 
-    # The disk reclaims by age far more than by value.
     memory_runs = {s: (traffic.policy, blocks_in(s * memory_bytes, copies)) for s in SCALES}
+    # The disk reclaims by age far more than by value.
     disk_runs = {
         scale: ("lru", blocks_in(scale * (disk_bytes or memory_bytes), copies + spares))
         for scale in (SCALES if disk_bytes else _NEW_DISK_SCALES)
@@ -118,7 +118,9 @@ def forecast(
     )
 
 
-def _sample(traffic: LiveTraffic, share: float) -> tuple[list[LivePrompt], float]:
+def _sample(traffic: LiveTraffic) -> tuple[list[LivePrompt], float]:
+    """Returns the prompts to replay, in order, and the share of all sessions that they are."""
+    share = min(_MAX_REPLAYED_BYTES / max(traffic.size_bytes, 1), 1)
     sampler = SessionSampler(share)
     whole = (prompt for prompt in traffic.read() if prompt.at_us >= traffic.whole_from_us)
     # A prompt that is kept as it is would keep its whole batch alive.
@@ -127,7 +129,9 @@ def _sample(traffic: LiveTraffic, share: float) -> tuple[list[LivePrompt], float
         for prompt in filter(sampler.picks, whole)
     ]
     prompts.sort(key=attrgetter("at_us"))
-    if (share_again := _MAX_REPLAYED_PROMPTS / max(len(prompts), 1)) < 1:
+    cost = 1 + len(traffic.shards) * share / _SHARDS_PER_PROMPT_COST
+    most_prompts = max(_MAX_REPLAYED_PROMPTS / cost, _MIN_REPLAYED_PROMPTS)
+    if (share_again := most_prompts / max(len(prompts), 1)) < 1:
         return list(filter(SessionSampler(share_again).picks, prompts)), share * share_again
     return prompts, share
 
@@ -187,7 +191,7 @@ def _hit_rates(
     simulation: Simulation, runs: list[tuple[str, int]], in_parallel: bool
 ) -> dict[tuple[str, int], float]:
     """All sizes that have ample room for everything give one result, so that is run once."""
-    ample_blocks = 4 * simulation.largest_tier_blocks
+    ample_blocks = 2 * simulation.largest_tier_blocks
     same = {run: ("lru", ample_blocks) if run[1] >= ample_blocks else run for run in runs}
     distinct = list(dict.fromkeys(same.values()))
     if in_parallel:
