@@ -105,7 +105,8 @@ def test_a_log_that_has_wrapped_is_scored_only_after_a_warm_up(shard):
     with RawClient(shard, "tcp") as client:
         for log in logs:
             client.ask("news", heartbeat={"traffic": {"log": log}})
-    assert (traffic := traffic_of(shard)).size_bytes < 32 * MIB
+    traffic = traffic_of(shard)
+    assert traffic.size_bytes < 32 * MIB
     traffic.size_bytes = 0  # The filler must not cause sampling.
     result = forecast(traffic, in_parallel=False)
     assert (result.prompts, result.memory[0].hit_rate) == (4, 1)
