@@ -1,4 +1,4 @@
-# From the checkout's root: docker build -f deploy/Dockerfile -t kvstore:0.1.0 .
+# From the checkout's root: docker build -f deploy/Dockerfile -t kvstore:0.2.0 .
 # `--build-arg EXTRAS=ucx` adds extras. `--target vllm` makes vLLM's image with the connector.
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.32.0
 

@@ -63,7 +63,7 @@ def test_the_manuals_examples_render(start, tmp_path):
     (tmp_path / "deploy").symlink_to(manual.ROOT / "deploy")
     for arguments in manual.arguments_of(start):
         text = subprocess.check_output([tool("helm"), "template", *arguments], cwd=tmp_path)
-        assert b"image: registry.example.com/kvstore:0.1.0" in text.replace(b'"', b"")
+        assert b"image: registry.example.com/kvstore:0.2.0" in text.replace(b'"', b"")
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ extraContainers: []
 vllm:
   enabled: false
   # Built from deploy/Dockerfile with --target vllm.
-  image: kvstore-vllm:0.1.0
+  image: kvstore-vllm:0.2.0
   model: ""
   # What requests call the model, if not that.
   servedName: ""

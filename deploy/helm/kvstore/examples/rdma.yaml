@@ -1,7 +1,7 @@
 # Payload by RDMA, which TLS does not cover. Build both images with --build-arg EXTRAS=ucx.
 ucx: true
 image:
-  tag: 0.1.0-ucx
+  tag: 0.2.0-ucx
 env:
   UCX_NET_DEVICES: mlx5_0:1
 resources: &device
@@ -18,7 +18,7 @@ securityContext:
 
 # With vllm.yaml.
 vllm:
-  image: kvstore-vllm:0.1.0-ucx
+  image: kvstore-vllm:0.2.0-ucx
   env:
     UCX_NET_DEVICES: mlx5_0:1
   resources: *device
