@@ -13,6 +13,7 @@ from kvstore.analysis.diagnose import sources
 from kvstore.analysis.diagnose.remedies import KINDS
 from kvstore.analysis.diagnose.report import diagnose, print_report
 from kvstore.analysis.diagnose.series import Series, Target, Window
+from kvstore.analysis.diagnose.sources import Scraper
 from kvstore.cli import main
 from kvstore_loadtest.redis_server import free_address
 
@@ -292,6 +293,15 @@ def test_an_impossible_sample_is_left_out():
         for each in gpu(used_gib=70, active=0.05)
     ]
     assert kinds(report_on(spiking)) == ["idle_gpus"]
+
+
+def test_a_negative_sample_is_left_out(monkeypatch):
+    pages = iter(f"{m.RUNNING} {count}\n".encode() for count in (2, -2, 3))
+    monkeypatch.setattr("kvstore.analysis.diagnose.sources._get", lambda *_, **__: next(pages))
+    scraper = Scraper(["127.0.0.1:1"])
+    for _ in range(3):
+        scraper.scrape()
+    assert [list(each.points.values()) for each in scraper.window().series] == [[2, 3]]
 
 
 def test_an_older_vllms_name_for_its_cache_usage_is_read():

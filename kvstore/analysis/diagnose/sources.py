@@ -83,7 +83,7 @@ class Scraper:
             return
         now = time.monotonic()
         for name, labels, value, *_ in samples:
-            if math.isfinite(value):
+            if _is_possible(value):
                 key = target, name, frozenset(labels.items())
                 self._series.setdefault(key, Series(target, name, labels, {})).points[now] = value
 
@@ -113,7 +113,7 @@ def query_prometheus(text: str, window_s: float, token: str | None = None) -> Wi
         series = [
             _as_exported(_labels(each), added.get(_job_and_instance(_labels(each))), points)
             for each in found
-            if (points := _finite(each["values"]))
+            if (points := _possible_points(each["values"]))
         ]
     except MALFORMED:
         raise SourceError(f"{_shown(url)} does not answer as Prometheus's API does") from None
@@ -132,8 +132,13 @@ def _job_and_instance(labels: dict[str, str]) -> tuple[str, str]:
     return labels.get("job", ""), labels.get("instance", "")
 
 
-def _finite(values: Iterable[tuple[float, str]]) -> dict[float, float]:
-    return {float(at): float(value) for at, value in values if math.isfinite(float(value))}
+def _possible_points(values: Iterable[tuple[float, str]]) -> dict[float, float]:
+    return {float(at): float(value) for at, value in values if _is_possible(float(value))}
+
+
+def _is_possible(value: float) -> bool:
+    """No metric that we read can be negative, and such a sample could cancel out the real ones."""
+    return 0 <= value < math.inf
 
 
 def _as_exported(
