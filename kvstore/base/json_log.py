@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 import threading
 from datetime import UTC, datetime
@@ -32,6 +33,8 @@ def log_as_json() -> None:
     for handler in logging.root.handlers:
         handler.setFormatter(JsonFormatter())
     logging.captureWarnings(True)
+    # gRPC's core writes plain text, as for each refused handshake. It reads this when it starts.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     sys.excepthook = _log_crash
     threading.excepthook = lambda crash: _log_crash(*crash[:3])
 

@@ -136,7 +136,8 @@ def test_what_the_released_chart_saved_renders_as_todays_defaults_do(tmp_path):
     released = tmp_path / CHART.relative_to(REPOSITORY)
     chart = shutil.copytree(CHART, tmp_path / "chart")
     shutil.copy(released / "values.yaml", chart)
-    assert render(EVERYTHING, chart=chart) == render(EVERYTHING)
+    values = f"{EVERYTHING},vllm.image=engine"  # The default names the release.
+    assert render(values, chart=chart) == render(values)
 
     # Kubernetes refuses an upgrade that changes any of these.
     fixed = ("selector", "serviceName", "podManagementPolicy", "volumeClaimTemplates", "clusterIP")

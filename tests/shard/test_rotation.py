@@ -1,7 +1,10 @@
 """Tokens and certificates that change while real shards and clients run."""
 
+import json
 import logging
 import os
+import re
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -12,12 +15,24 @@ import trustme
 import kvstore
 from kvstore.base import watched_files
 from kvstore.base.watched_files import WatchedFiles
-from kvstore.local import local_shard
+from kvstore.local import LocalShard, child_process, local_shard
 from kvstore.wire.address import Address
 from kvstore.wire.control import Credentials, read_status
 from kvstore.wire.tokens import read_tokens
 from kvstore_loadtest.cluster import bench
-from support import KIB, MIB, chain, checked_get, command, put, refusal, troubles, wait_until
+from support import (
+    KIB,
+    KVSTORE,
+    MIB,
+    chain,
+    checked_get,
+    command,
+    put,
+    refusal,
+    stop,
+    troubles,
+    wait_until,
+)
 
 KEYS = chain("kept", 16)
 
@@ -276,3 +291,16 @@ def test_tokens_that_are_given_twice_are_refused(tmp_path):
     assert "must differ" in refusal("--admin-token", "b", "--token-file", path)
     with pytest.raises(ValueError, match="not both"):
         kvstore.connect("127.0.0.1:1", token="a", token_file=path)
+
+
+def test_a_refused_handshake_leaves_a_json_log_all_json(tmp_path):
+    ours, other = Authority(tmp_path / "ours"), Authority(tmp_path / "other")
+    serve = [*KVSTORE, "serve", "--memory", "1MiB", "--listen", "127.0.0.1:0"]
+    serve += ["--log-format", "json", *tls_flags(*ours.files)]
+    with child_process(serve, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        banner = next(line for line in process.stdout if "listening on" in line)
+        shard = LocalShard(re.search(r"listening on (\S+:\d+)", banner)[1], banner, process)
+        assert not accepts(shard, "", kvstore.Tls(*other.files))
+        assert accepts(shard, "", kvstore.Tls(*ours.files))
+        stop(shard)
+        assert all(map(json.loads, process.stdout))

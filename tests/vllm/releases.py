@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from vllm.renderers.base import BaseRenderer
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
@@ -128,3 +130,12 @@ def end_step(hooks, step, output):
 def runner_output(names, sampled):
     places = {} if BY_MANAGER else {"req_id_to_index": {name: i for i, name in enumerate(names)}}
     return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, **places)
+
+
+def template_settings(request):
+    """What vLLM gives a chat's template, on a server that has no defaults of its own."""
+    if not BY_MANAGER:
+        return request.build_chat_params(None, "string").chat_template_kwargs
+    renderer = SimpleNamespace(chat_template_config=None)
+    resolved = BaseRenderer.resolve_chat_params(renderer, request.build_chat_params())
+    return resolved.chat_template_kwargs

@@ -1,6 +1,7 @@
 """`kvstore trace convert` finds the tokens that vLLM's own code makes of a chat request."""
 
 import pytest
+from releases import template_settings
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 from vllm.config import ModelConfig
@@ -59,7 +60,7 @@ def test_a_chat_has_vllms_tokens(model, body):
     [tokens] = ours.prompts(body)
     request = ChatCompletionRequest(**body)
     conversation, *_ = parse_chat_messages(request.messages, config, "string")
-    settings = request.build_chat_params(None, "string").chat_template_kwargs
+    settings = template_settings(request)
     tools = request.tools and [tool.model_dump() for tool in request.tools]
     assert tokens == safe_apply_chat_template(
         config, tokenizer, conversation, tools=tools, **settings
