@@ -25,7 +25,7 @@ from support import KIB, MIB, chain, command, put, status, stop, wait_until
 pytestmark = pytest.mark.timeout(900)
 STORED, TAIL = 768, 9
 TRACE_ID = "4bf92f3577b34da6a3ce929d0e0e4736"
-numbers = itertools.count()
+numbers = itertools.count(1)
 
 
 def collect_spans(stack, spans):
@@ -66,12 +66,15 @@ def site(tmp_path_factory):
         yield site
 
 
-def restart_shard(site, *flags):
+def restart_shard(site, *flags, recovers=False):
     if site.shard.process.poll() is None:
         stop(site.shard)
     ports = ("--listen", site.shard.address, "--frames-port", str(site.link.frames_port))
     site.shard = site.stack.enter_context(local_shard(8 * MIB, *ports, *flags))
-    wait_until(lambda: status(site.shard).pool.replicas)
+    wait_until(lambda: not recovers or status(site.shard).tiers[0].blocks, 60)
+    wait_until(lambda: status(site.shard).pool.replicas, 60)
+    # That was the scheduler's client. The worker has another, which a save shows to be back.
+    stored(site)
 
 
 def account(site, seed, salt=None, headers=None, **hints):
@@ -87,10 +90,19 @@ def account(site, seed, salt=None, headers=None, **hints):
 
 
 def stored(site, is_probe=True, **hints):
-    seed, before = next(numbers), site.server.metric("vllm:kvstore_saved_tokens_total")
-    account(site, seed, f"kvstore-verify.{seed}" if is_probe else None, **hints)
-    wait_until(lambda: site.server.metric("vllm:kvstore_saved_tokens_total") == before + STORED)
-    return seed
+    """Returns the seed of a prompt that was saved whole. A dropped save is tried with another."""
+
+    def counts():
+        names = ("saved_tokens", "dropped_saves")
+        return [site.server.metric(f"vllm:kvstore_{name}_total") for name in names]
+
+    def try_one():
+        seed, (saved, dropped) = next(numbers), counts()
+        account(site, seed, f"kvstore-verify.{seed}" if is_probe else None, **hints)
+        wait_until(lambda: (now := counts())[0] >= saved + STORED or now[1] > dropped, 60)
+        return counts()[1] == dropped and seed
+
+    return wait_until(try_one, 120)
 
 
 def reloaded(site, seed, **more):
@@ -126,8 +138,7 @@ def test_disk_and_backing(site, tmp_path):
     seeds = stored(site), stored(site)
     await_written(site.shard)
     for (tier, place), seed in zip(places.items(), seeds, strict=True):
-        restart_shard(site, f"--{tier}", place)
-        wait_until(lambda: status(site.shard).tiers[0].blocks)
+        restart_shard(site, f"--{tier}", place, recovers=True)
         assert reloaded(site, seed) == {tier: STORED, "new": TAIL}
 
 
