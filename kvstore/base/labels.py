@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 
 from kvstore.base.arrays import Flags
 from kvstore.base.departures import Departures
+from kvstore.base.limits import MAX_MODEL_NAME_BYTES
 from kvstore.base.token_causes import TokenCause
 
 # A label's high bits are milliseconds since 1970, and its low bits are a hash of the model's name.
@@ -35,6 +36,11 @@ def model_tag(name: str | None) -> int:
     if not name:
         return ANY_MODEL
     return xxh3_64_intdigest(name.encode(errors="surrogatepass")) % _MODEL_MASK + 1
+
+
+def is_valid_model_name(name: str) -> bool:
+    """Returns whether a name may be sent to a shard and shown there. Any name can have a tag."""
+    return name.isprintable() and len(name.encode()) <= MAX_MODEL_NAME_BYTES
 
 
 def marks_of(rows: Marks) -> Marks:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvstore.base.arrays import Flags, Numbers, Runs
-from kvstore.base.labels import Marks, model_tag
-from kvstore.base.limits import MAX_LEASE_S, MAX_MODEL_NAME_BYTES
+from kvstore.base.labels import Marks, is_valid_model_name, model_tag
+from kvstore.base.limits import MAX_LEASE_S
 from kvstore.base.prompts import Prompt
 from kvstore.client.buffers import Buffers
 from kvstore.client.shard_client import LateError, Question, ShardClient
@@ -255,7 +255,7 @@ def _reserve(origin: PutOrigin, offered: Numbers, described: dict[str, Any]) -> 
         prompt=packed.pack_prompt(origin.prompt),
         **described,
     )
-    if origin.model.isprintable() and len(origin.model.encode()) <= MAX_MODEL_NAME_BYTES:
+    if is_valid_model_name(origin.model):
         reserve.model_name = origin.model
     if origin.prompt:
         reserve.chain_positions = packed.pack_numbers(offered + origin.first_position)

@@ -9,10 +9,9 @@ from functools import partial
 from hashlib import sha256
 from typing import Any, Self
 
-from kvstore.base.labels import model_tag
+from kvstore.base.labels import is_valid_model_name, model_tag
 from kvstore.base.limits import (
     MAX_LEASE_S,
-    MAX_MODEL_NAME_BYTES,
     MAX_PIN_S,
     MAX_SHARDS,
     MAX_TTL_S,
@@ -265,7 +264,7 @@ class Client:
         model = model or (space.model if space else "")
         profile.model_tag = model_tag(model)
         for each in list(dict.fromkeys([model, *served_names]))[:_MAX_MODEL_NAMES]:
-            if each.isprintable() and len(each.encode()) <= MAX_MODEL_NAME_BYTES:
+            if is_valid_model_name(each):
                 profile.model_names.append(each)
         return Replica(self._view, profile)
 

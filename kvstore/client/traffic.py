@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvstore.base.arrays import KEY, hashes_of
-from kvstore.base.labels import model_tag
-from kvstore.base.limits import MAX_MODEL_NAME_BYTES, MAX_MODELS, MAX_TRAFFIC_BYTES
+from kvstore.base.labels import is_valid_model_name, model_tag
+from kvstore.base.limits import MAX_MODELS, MAX_TRAFFIC_BYTES
 from kvstore.base.token_causes import TokenCause
 from kvstore.keys import KEY_BYTES
 from kvstore.wire import shard_pb2 as pb
@@ -96,8 +96,7 @@ class TrafficQueue:
 
 
 def _new_model(name: str) -> pb.ModelStatus:
-    is_fit = name.isprintable() and len(name.encode()) <= MAX_MODEL_NAME_BYTES
-    return pb.ModelStatus(tag=model_tag(name), name=name if is_fit else "")
+    return pb.ModelStatus(tag=model_tag(name), name=name if is_valid_model_name(name) else "")
 
 
 def _count(model: pb.ModelStatus, prompt: ServedPrompt) -> None:

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from kvstore.base.labels import ANY_MODEL, Retention, model_tag
-from kvstore.base.limits import MAX_MODEL_NAME_BYTES
+from kvstore.base.labels import ANY_MODEL, Retention, is_valid_model_name, model_tag
 from kvstore.shard.metadata import ShardMetadata
 
 MAX_ENTRIES = 4096
@@ -26,8 +25,8 @@ class KnownModels:
     def note(self, tag: int, names: Iterable[str]) -> None:
         for name in names if tag != ANY_MODEL else ():
             known, entry = self._metadata.models, f"{tag}:{name}"
-            is_fit = len(known) < MAX_ENTRIES and 0 < len(name.encode()) <= MAX_MODEL_NAME_BYTES
-            if entry not in known and is_fit and name.isprintable():
+            can_add = entry not in known and len(known) < MAX_ENTRIES
+            if can_add and name and is_valid_model_name(name):
                 self._metadata.models = known | {entry}
 
     def save_if_changed(self) -> None:

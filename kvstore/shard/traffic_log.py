@@ -4,8 +4,8 @@ import threading
 from collections import deque
 from itertools import islice
 
-from kvstore.base.labels import Clock
-from kvstore.base.limits import MAX_MODEL_NAME_BYTES, MAX_MODELS, MAX_TRAFFIC_BYTES
+from kvstore.base.labels import Clock, is_valid_model_name
+from kvstore.base.limits import MAX_MODELS, MAX_TRAFFIC_BYTES
 from kvstore.base.token_causes import TokenCause
 from kvstore.store.tiered_store import TieredStore
 from kvstore.wire import shard_pb2 as pb
@@ -83,7 +83,7 @@ class TrafficLog:
 
 
 def _count(model: pb.ModelStatus, news: pb.ModelStatus) -> None:
-    if news.name.isprintable() and len(news.name.encode()) <= MAX_MODEL_NAME_BYTES:
+    if is_valid_model_name(news.name):
         model.name = news.name
     if news.block_tokens:
         model.block_tokens, model.parts = news.block_tokens, news.parts
