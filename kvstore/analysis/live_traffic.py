@@ -29,7 +29,7 @@ class LivePrompt(NamedTuple):
     """One prompt of live traffic, dated by the shards' clock."""
 
     at_us: int
-    # Keys that know no tokens count as blocks of the usual traces' size.
+    # A prompt whose keys did not come from a `Namespace` counts `BLOCK_TOKENS` for each key.
     tokens: int
     block_tokens: int
     served: pb.Served
@@ -53,7 +53,7 @@ class _ShardLog:
 class LiveTraffic:
     """One tenant's prompts on all shards of a tier. Each `read` goes on where the last one ended.
 
-    Making it raises what `read_status` does. After that a shard that fails is listed in
+    The constructor raises what `read_status` does. Later, a shard that fails is listed in
     `silent_shards`, and is asked again by the next `read`.
     """
 

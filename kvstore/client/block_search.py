@@ -121,7 +121,10 @@ class BlockSearch:
         return answered
 
     def _note_causes(self, probed: pb.Probed, positions: Numbers, present: Flags) -> None:
-        """Only missing keys are asked about twice. A purge says more than an eviction."""
+        """Merges one shard's explanation. A missing block keeps the highest cause of any shard.
+
+        A purge on one shard therefore outranks an eviction on another.
+        """
         if self.causes is not None:
             told = unpack_causes(probed.causes, len(positions))
             self.causes[positions] = np.where(present, told, told.clip(self.causes[positions]))

@@ -8,7 +8,7 @@ from kvstore.wire.packed import leading
 
 
 def unpack_causes(causes: bytes, key_count: int) -> TokenCauses:
-    """A shard of a release that explains nothing counts as remembering nothing."""
+    """Reads a reply's causes. An older shard sends none, and all its keys then count as NEW."""
     if len(causes) != key_count:
         return np.full(key_count, TokenCause.NEW, np.uint8)
     known = np.frombuffer(causes, np.uint8).clip(TokenCause.MEMORY, TokenCause.PURGED)

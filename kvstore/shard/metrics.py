@@ -51,7 +51,7 @@ _COUNTERS = {
 }
 _MODEL_COUNTERS = {
     "prompt_tokens": "Tokens of the prompts that clients have told this shard of.",
-    "hit_tokens": "Those that hit, in an engine's own cache or in the tier.",
+    "hit_tokens": "Prompt tokens that hit, in an engine's own cache or in the tier.",
 }
 _TIER_GAUGES = {
     "readable": "1 while the tier's blocks are served.",

@@ -17,11 +17,11 @@ from kvstore.wire import shard_pb2 as pb
 SCALES = (0.25, 0.5, 1, 2, 4, 8)
 # A tier without a disk is shown disks of these multiples of its memory.
 _NEW_DISK_SCALES = (2, 4, 8, 16, 32)
-# More traffic than this is sampled. It is about three million blocks.
+# More traffic than this, which is about three million blocks, is sampled.
 _MAX_REPLAYED_BYTES = 12 << 20
 # A prompt takes longer to replay for each shard that it touches, so fewer are replayed.
 _MAX_REPLAYED_PROMPTS, _MIN_REPLAYED_PROMPTS, _SHARDS_PER_PROMPT_COST = 60_000, 12_500, 4
-# A model that stores nothing but checkpoints would have no bound.
+# This bounds the replay of a model whose checkpoints are far larger than its blocks.
 _MAX_CHECKPOINT_BLOCKS = 256
 
 
@@ -66,7 +66,7 @@ def forecast(traffic: LiveTraffic, in_parallel: bool = True) -> Forecast:
     memory_bytes = sum(shard.pool.capacity_bytes for shard in shards)
     disk_bytes = sum(t.capacity_bytes for shard in shards for t in shard.tiers if t.name == "disk")
     block_bytes = _mean_block_bytes(prompts, shards)
-    # A log that has wrapped begins in the midst of things, and the simulated tier begins empty.
+    # Once a log has dropped its oldest prompts, the real tier was warm where the replay starts.
     warm_up = len(prompts) // 2 if traffic.whole_from_us else 0
     simulation = _simulation(prompts, max(round(len(shards) * share), 1), share, block_bytes)
     simulation.warm_up_steps = warm_up
