@@ -1,6 +1,5 @@
 """kvstore trace record"""
 
-import gzip
 import json
 import math
 import signal
@@ -47,6 +46,7 @@ def record(
 ) -> None:
     """Write the prompts that the tier at ADDRESS sees from now on, as hashes only."""
     from kvstore.analysis.live_traffic import LiveTraffic
+    from kvstore.analysis.trace.lines import open_for_writing
     from kvstore.analysis.trace_recorder import SETTLE_S, TraceRecorder
 
     with calling(address):
@@ -57,9 +57,7 @@ def record(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: signals.append(received))
     try:
-        with (
-            gzip.open(output, "wt") if output.suffix.lower() == ".gz" else output.open("w") as file
-        ):
+        with open_for_writing(output) as file:
             recorder, polls = TraceRecorder(traffic, file, model), 0
             click.echo(f"Recording into {output}. Ctrl-C ends it.", err=True)
             while not signals and (left_s := ends_at - time.monotonic()) > 0:

@@ -1,6 +1,5 @@
 """`kvstore trace convert`: makes a trace that holds no text or token from logs of requests."""
 
-import gzip
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any
 from xxhash import xxh3_128_intdigest
 
 from kvstore.analysis.trace import BlockNumbers, Request
-from kvstore.analysis.trace.lines import numbered_lines
+from kvstore.analysis.trace.lines import numbered_lines, open_for_writing
 from kvstore.analysis.trace.logs import LoggedRequest, find_request
 from kvstore.base.limits import MAX_KEYS_PER_CALL
 
@@ -71,8 +70,7 @@ class Conversion:
 
 def write_trace(requests: Sequence[Request], path: Path) -> None:
     """Writes Mooncake's format, gzipped if the name says so. Times count from the first request."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "wt") as file:
+    with open_for_writing(path) as file:
         file.writelines(json.dumps(record) + "\n" for record in _records(requests))
 
 

@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 MAX_LINE_BYTES = 8 << 20
 NOT_AN_ARRAY = "write one object a line and not an array, which `jq -c '.[]'` converts"
@@ -31,6 +31,11 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
                     yield number, line
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{path}, line {number + 1}: the gzip is damaged: {error}") from None
+
+
+def open_for_writing(path: Path) -> TextIO:
+    """The file is gzipped if its name ends in .gz."""
+    return gzip.open(path, "wt") if path.suffix.lower() == ".gz" else path.open("w")
 
 
 def parse_object(line: str) -> dict[str, Any]:
