@@ -1,6 +1,8 @@
 import os
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
@@ -12,6 +14,13 @@ from support import MIB, assert_no_leak
 
 # Servers take turns on the same cores here, and vLLM would ask for a NUMA node for each rank.
 os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def servers_fork():
+    program = [str(Path(__file__).with_name("forked_vllm.py"))]
+    with patch("kvstore_loadtest.vllm.server._VLLM", program):
+        yield
 
 
 @pytest.fixture(scope="session")

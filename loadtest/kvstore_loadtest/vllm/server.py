@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvstore.local import LocalError, child_process
 
 MODEL_NAME = "model"
+_VLLM = ("-m", "vllm.entrypoints.cli.main")
 _START_S = 900.0
 _REQUEST_S = 600.0
 _LOG_BYTES = 4000
@@ -58,7 +59,7 @@ def vllm_server(model: str, flags: Sequence[str], **environment: str) -> Iterato
     """Yields at once, so that several start side by side. The first call waits for it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model]
+    command = [sys.executable, "-P", *_VLLM, "serve", model]
     command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", MODEL_NAME]
     command += ["--enable-prompt-tokens-details", *flags]
     with (
