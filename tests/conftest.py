@@ -1,3 +1,4 @@
+import gc
 from contextlib import ExitStack
 from importlib.util import find_spec
 
@@ -12,6 +13,15 @@ from kvstore_loadtest.redis_server import redis_program
 pytest.register_assert_rewrite("support")
 
 from support import MIB, assert_no_leak, need  # noqa: E402
+
+
+def pytest_collection_finish():
+    """With an engine imported, a full collection would stop every thread for most of a second."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings would report their objects as leaked.
 
 
 def pytest_runtest_setup(item):

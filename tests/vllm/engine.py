@@ -141,8 +141,13 @@ class Engine:
         backend="FlashAttentionBackend",
         kernel_page_tokens=None,
         adjust=lambda config: None,
+        outruns_tier=False,
         **arguments,
     ):
+        """A real step takes longer than the tier's answer to a report. These take no time, so they
+        wait for that answer, unless `outruns_tier`.
+        """
+        self._outruns_tier = outruns_tier
         config = engine_config(address, model, **arguments)
         page_tokens, layout = arguments.get("page_tokens", 16), config.cache_config.kv_cache_layout
         parallel = config.parallel_config
@@ -194,6 +199,9 @@ class Engine:
 
     def step(self):
         step = self.scheduler.schedule()
+        planners = self.connector._scheduler._planners
+        if planners and planners.saves.tracker is not None and not self._outruns_tier:
+            planners.replica.flush()
         for worker in self.workers:
             worker.prepare_pages(step)
             worker.hooks.pre_forward(step)
@@ -235,6 +243,9 @@ class Engine:
     def found_for(self, request):
         """The result of the request's last lookup, or None before that has ended."""
         return self.connector._scheduler._requests[request.request_id].load.prefix.found
+
+    def has_keys(self, request):
+        return bool(self.connector._scheduler._requests[request.request_id].load.prefix.chain)
 
     def assert_nothing_is_held(self):
         self.run()

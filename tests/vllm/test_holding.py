@@ -2,6 +2,7 @@
 
 import random
 import signal
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -69,10 +70,9 @@ def test_a_block_goes_back_to_the_tier_before_it_is_overwritten(
     empty(shard, first)
     for seed in range(1, 4):
         request = engine.add(prompt(10 * BLOCK + 5, seed))
-        # A real step takes longer than the tier's answer and the copy.
+        # A real step takes longer than the copy.
         while not request.is_finished():
             engine.step()
-            engine.connector._scheduler._planners.replica.flush()
             wait_until(lambda: all(s.released.is_set() for s in holding(engine)))
     engine.run()
     assert engine.counts["returned_tokens"] >= 6 * BLOCK
@@ -113,12 +113,16 @@ def test_pages_on_their_way_back_are_not_reused(start_caching, start_engine, sta
 
 def test_a_frozen_tier_holds_no_page_and_hears_all_again_when_it_wakes(start_caching, start_shard):
     shard = start_shard(64 * BLOCK_BYTES)
-    engine, last = start_caching(shard), prompt(6 * BLOCK + 5, seed=5)
+    engine, last = start_caching(shard, outruns_tier=True), prompt(6 * BLOCK + 5, seed=5)
     engine.reused(prompt(6 * BLOCK + 5))
     freeze(shard.process)
     with patch("kvstore.engine.cost_model.UNWEIGHED_SLACK_S", 0.05):
         for seed in range(1, 6):
-            assert engine.reused(prompt(6 * BLOCK + 5, seed)) == 0
+            request = engine.add(prompt(6 * BLOCK + 5, seed))
+            # It waits for no lookup, and could end before a lookup thread has derived its keys.
+            wait_until(partial(engine.has_keys, request))
+            engine.run()
+            assert engine.reused_by(request) == 0
     shard.process.send_signal(signal.SIGCONT)
     wait_until(lambda: tokens_of(shard, last)[0] == 6 * BLOCK)
     assert tokens_of(shard, prompt(6 * BLOCK + 5))[0] == 0
@@ -148,7 +152,8 @@ def test_a_consumer_reports_nothing_as_held_and_a_reset_takes_a_replica_back(sta
 @pytest.mark.parametrize("seed", range(2))
 def test_the_books_match_vllms_cache_after_seeded_traffic(start_caching, start_shard, seed):
     chance, shard = random.Random(seed), start_shard(10 * BLOCK_BYTES)
-    engine, requests = start_caching(shard, blocks=12, run_ahead=bool(seed)), []
+    engine = start_caching(shard, blocks=12, run_ahead=bool(seed), outruns_tier=True)
+    requests = []
     for _ in range(600):
         if len(engine.scheduler.requests) < 4:
             tokens = prompt(chance.randrange(1, 5 * BLOCK), seed=chance.randrange(12))
