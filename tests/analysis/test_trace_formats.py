@@ -139,3 +139,18 @@ def test_simulate_says_when_one_line_costs_it_the_times_of_all(tmp_path, timing)
     path = saved(tmp_path, record | {"timestamp": 0}, record | timing)
     said = run("simulate", path, "--tier-blocks", 9, "--policy", "lru").stderr
     assert "1 of 2 requests have no timestamp" in said
+
+
+@pytest.mark.parametrize(
+    ("times", "gaps_s"),
+    [
+        ([EPOCH_MS / 1000, EPOCH_MS / 1000 + 2.5], [0, 2.5]),
+        ([EPOCH_MS, EPOCH_MS + 2500], [0, 2.5]),
+        # A trace in milliseconds that lasts for three weeks.
+        ([0, EPOCH_MS // 1000], [0, 1_790_000]),
+    ],
+)
+def test_unix_times_in_seconds_are_not_taken_for_milliseconds(tmp_path, times, gaps_s):
+    lines = [{"timestamp": each, "input_length": 512, "hash_ids": [1]} for each in times]
+    trace = read_trace(saved(tmp_path, *lines))
+    assert [each.at_s - trace[0].at_s for each in trace] == pytest.approx(gaps_s, abs=1e-3)

@@ -10,6 +10,8 @@ from kvstore.analysis.trace.lines import numbered_lines, parse_object
 
 BLOCK_TOKENS = 512
 MAX_TRACE_BLOCKS = 1 << 26
+# Unix times in seconds from 2017 on, when they are read as milliseconds. No trace starts so late.
+_MISREAD_FROM_S, _MISREAD_TO_S = 1.5e6, 4e6
 
 
 class Request(NamedTuple):
@@ -58,6 +60,7 @@ def read_trace(path: Path) -> list[Request]:
 def read_entries(path: Path) -> list[Entry]:
     numbers, entries = BlockNumbers(), []
     last_turn_at_s: dict[str, float | None] = {}
+    time_scale = 0
     for line_number, line in numbered_lines(path):
         try:
             if not (row := parse_row(parse_object(line))):
@@ -66,6 +69,9 @@ def read_entries(path: Path) -> list[Entry]:
             chain = numbers.chain(row.ids, (row.model, row.block_tokens))
         except ValueError as error:
             raise ValueError(f"{path}, line {line_number}: {error}") from None
+        if row.at_s is not None:
+            time_scale = time_scale or (1000 if _MISREAD_FROM_S <= row.at_s < _MISREAD_TO_S else 1)
+            row = row._replace(at_s=row.at_s * time_scale)
         at_s = _arrival_s(row, last_turn_at_s)
         request = Request(row.tokens, chain, at_s, row.answer_tokens or 0, row.block_tokens)
         entries.append(Entry(request, line_number, row.answer_tokens is not None))
