@@ -16,6 +16,7 @@ from vllm.v1.core.sched.interface import SchedulerInterface
 
 from kvstore.base.throttled_log import ThrottledLog
 from kvstore.wire.address import Address
+from kvstore_router.kv_events.access import Access
 from kvstore_router.kv_events.messages import (
     MAX_PAGES_PER_BATCH,
     MEDIUM,
@@ -84,6 +85,7 @@ class TierEvents:
         if not address:
             return
         self._address = Address.parse(address)
+        self._access = Access()
         if not (config.kv_events_config and config.kv_events_config.enable_kv_cache_events):
             raise ValueError(
                 "events in kv_connector_extra_config needs vLLM's KV events: add "
@@ -143,7 +145,8 @@ class TierEvents:
         session = self._session
         served, prompts = self._take_prompts(session)
         report = Report(session.name, session.is_first, session.writer.space, self._loads, prompts)
-        reply = service.request("POST", PATH, body=msgspec.msgpack.encode(report), redirect=False)
+        body, headers = msgspec.msgpack.encode(report), self._access.headers()
+        reply = service.request("POST", PATH, body=body, headers=headers, redirect=False)
         if reply.status != 200:
             raise OSError(f"{reply.status} {reply.data[:200]!r}")
         changes = msgspec.msgpack.decode(reply.data, type=Changes)

@@ -13,7 +13,7 @@ MAX_REPLICAS = 4096
 MAX_SHARDS = 256
 MAX_TENANTS = 64
 MAX_TOKEN_BYTES = 4096
-MAX_TOKENS = 16  # that one tenant, or the admin, has at the same time
+MAX_VALID_TOKENS = 16  # that one tenant, or the admin, has at the same time
 MIN_DRIVE_BYTES = 4 << 20
 
 # Keeps the index under about 2 GiB, however small the blocks are.

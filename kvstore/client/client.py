@@ -33,7 +33,7 @@ from kvstore.wire.control import Credentials
 from kvstore.wire.deadline import Deadline
 from kvstore.wire.packed import pack_keys
 from kvstore.wire.tls import Tls
-from kvstore.wire.tokens import token_source
+from kvstore.wire.tokens import token_source, token_variables
 
 _MAX_MODEL_NAMES = 16
 
@@ -67,8 +67,7 @@ def connect(
     if not 1 <= len(seeds) <= MAX_SHARDS:
         raise ValueError(f"give from 1 to {MAX_SHARDS} addresses, not {len(seeds)}")
     if token is None and token_file is None:
-        token_file = os.environ.get("KVSTORE_TOKEN_FILE")
-        token = None if token_file else os.environ.get("KVSTORE_TOKEN")
+        token, token_file = token_variables()
     if tls := tls or Tls.from_variables():
         _ = tls.client_context  # a bad file is the caller's mistake
     addresses = list(dict.fromkeys(map(Address.parse, seeds)))

@@ -14,6 +14,7 @@ import kvstore
 from kvstore.keys import part_keys
 from kvstore.local import child_process
 from kvstore_router.kv_events import catalog
+from kvstore_router.kv_events.access import Access
 from kvstore_router.kv_events.audience import Audience
 from kvstore_router.kv_events.catalog import Catalog
 from kvstore_router.kv_events.messages import PATH, Changes, CheckpointShare, Prompt, Report, Space
@@ -150,8 +151,30 @@ def start_service():
         yield start
 
 
-def post(service, report):
-    return service.request("POST", PATH, body=msgspec.msgpack.encode(report))
+def post(service, report, headers=None):
+    return service.request("POST", PATH, body=msgspec.msgpack.encode(report), headers=headers)
+
+
+def test_a_service_with_tokens_answers_only_those_who_have_one_now(
+    shard, start_service, tmp_path, monkeypatch
+):
+    def headers_of(token):
+        monkeypatch.setenv("KVSTORE_TOKEN", token)
+        return Access().headers()
+
+    def statuses():
+        report = Report("a", True, DENSE, True, [])
+        return [post(service, report, headers).status for headers in shown]
+
+    shown = [*map(headers_of, ("old", "new", "other", "")), {"Authorization": "Bearer old"}]
+    shown.append({"Authorization": "\xff"})
+    (path := tmp_path / "tokens").write_text("old\nnew\n")
+    monkeypatch.setenv("KVSTORE_TOKEN_FILE", str(path))
+    service = start_service(shard.address)
+    assert statuses() == [200, 200, 403, 403, 403, 403]
+    path.write_text("new\n")
+    wait_until(lambda: statuses()[:2] == [403, 200])
+    assert service.request("GET", "/health").status == 200
 
 
 def test_a_cluster_is_asked_where_it_keeps_each_run_and_eviction_is_noticed(

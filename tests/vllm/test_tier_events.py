@@ -116,6 +116,19 @@ def test_an_evicted_block_is_announced_again_when_a_replica_gives_it_back(site, 
     site.sees(PROMPT, {"a": IN_TIER, "b": IN_TIER})
 
 
+def test_a_replica_shows_its_token_to_the_service(site, monkeypatch, caplog):
+    monkeypatch.setenv("KVSTORE_TOKEN", "ours")
+    site.start_service()
+    site.start_router()
+    a = site.start_engine("a")
+    site.start_engine("b")
+    monkeypatch.setenv("KVSTORE_TOKEN", "theirs")
+    site.start_engine("stranger")
+    a.reused(PROMPT)
+    wait_until(lambda: "give the replica the service's KVSTORE_TOKEN" in caplog.text)
+    site.sees(PROMPT, {"a": OWN, "b": IN_TIER})
+
+
 def test_a_frozen_service_holds_up_no_request(site):
     site.start_service()
     site.start_router()

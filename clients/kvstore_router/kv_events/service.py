@@ -12,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, gen
 import kvstore
 from kvstore.base.limits import MAX_REPLICAS
 from kvstore.wire.address import Address
+from kvstore_router.kv_events.access import Access
 from kvstore_router.kv_events.audience import Audience
 from kvstore_router.kv_events.catalog import Catalog
 from kvstore_router.kv_events.messages import MAX_REPORT_BYTES, PATH, Report, Space
@@ -33,6 +34,7 @@ class EventService:
     def __init__(self, cache: kvstore.Client, repeat_s: float) -> None:
         self._cache = cache
         self._repeat_s = repeat_s
+        self._access = Access()
         self._audiences: dict[Space, Audience] = {}
         self._registry = CollectorRegistry()
         self._gauge("replicas", "Replicas that are reporting.", lambda each: len(each.sessions))
@@ -69,6 +71,8 @@ class EventService:
             await runner.cleanup()
 
     async def _answer(self, request: web.Request) -> web.Response:
+        if not self._access.admits(request.headers):
+            raise web.HTTPForbidden(text="give the replica the service's KVSTORE_TOKEN")
         try:
             report = msgspec.msgpack.decode(await request.read(), type=Report)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
