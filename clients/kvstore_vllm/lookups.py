@@ -120,6 +120,14 @@ class Lookups:
         prefix.found = None
         self.look_up(prefix)
 
+    def end(self, prefix: Prefix) -> None:
+        """A request that waited for no lookup may have ended before one, yet needs keys to save."""
+        if prefix.lookup:
+            prefix.lookup.cancel()
+        # Naming an adapter may read its files, which the scheduler's thread must not do.
+        if not (prefix.chain or prefix.found or prefix.state.request.lora_request):
+            self._derive_keys(prefix)
+
     def correct(self, prefix: Prefix, blocks: int) -> None:
         """A load has shown that the tier no longer has more than so many."""
         prefix.found = Found(blocks, blocks)
@@ -146,13 +154,23 @@ class Lookups:
     def _look_up(self, prefix: Prefix) -> None:
         found = Found()
         try:
-            prefix.chain = prefix.chain or self._chain(prefix)
-            if keys := prefix.keys():
+            if keys := self._derive_keys(prefix):
                 found = self._find(prefix, keys)
         except Exception:
             _log.exception("kvstore: a lookup failed, so its request goes without the tier")
             prefix.chain = None
         prefix.found = found
+
+    def _derive_keys(self, prefix: Prefix) -> list[bytes]:
+        """The request gets its chain only once that has given keys, so none raises elsewhere."""
+        try:
+            chain = prefix.chain or self._chain(prefix)
+            keys = chain.keys() if chain else []
+        except Exception:
+            _log.exception("kvstore: a request has no keys, so it goes without the tier")
+            chain, keys = None, []
+        prefix.chain = chain
+        return keys
 
     def _find(self, prefix: Prefix, keys: list[bytes]) -> Found:
         # The tier may have a chain's tail and leave its head to this engine.

@@ -211,9 +211,8 @@ class SchedulerSide:
         if (followed := self._requests.pop(request.request_id, None)) is None:
             return None
         state, load, on_its_way = followed.state, followed.load, False
-        if self._planners and load:
-            if load.prefix.lookup:
-                load.prefix.lookup.cancel()
+        if self._planners and self._lookups and load:
+            self._lookups.end(load.prefix)
             on_its_way = self._planners.saves.finish(load.prefix) and state.may_save
             on_its_way &= bool(load.prefix.chain and self._client.transport)
             if (max_tokens := state.hints.max_tokens) is not None:

@@ -244,9 +244,6 @@ class Engine:
         """The result of the request's last lookup, or None before that has ended."""
         return self.connector._scheduler._requests[request.request_id].load.prefix.found
 
-    def has_keys(self, request):
-        return bool(self.connector._scheduler._requests[request.request_id].load.prefix.chain)
-
     def assert_nothing_is_held(self):
         self.run()
         pool = self.scheduler.kv_cache_manager.block_pool

@@ -2,7 +2,6 @@
 
 import random
 import signal
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -118,11 +117,7 @@ def test_a_frozen_tier_holds_no_page_and_hears_all_again_when_it_wakes(start_cac
     freeze(shard.process)
     with patch("kvstore.engine.cost_model.UNWEIGHED_SLACK_S", 0.05):
         for seed in range(1, 6):
-            request = engine.add(prompt(6 * BLOCK + 5, seed))
-            # It waits for no lookup, and could end before a lookup thread has derived its keys.
-            wait_until(partial(engine.has_keys, request))
-            engine.run()
-            assert engine.reused_by(request) == 0
+            assert engine.reused(prompt(6 * BLOCK + 5, seed)) == 0
     shard.process.send_signal(signal.SIGCONT)
     wait_until(lambda: tokens_of(shard, last)[0] == 6 * BLOCK)
     assert tokens_of(shard, prompt(6 * BLOCK + 5))[0] == 0

@@ -11,6 +11,7 @@ from releases import BY_MANAGER
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 from kvstore.client import Client
+from kvstore_vllm.lookups import Lookups
 from support import held, status, wait_until
 
 PROMPT = prompt(5 * BLOCK + 37)
@@ -165,6 +166,16 @@ def test_a_producer_only_saves_and_a_consumer_only_loads(start_engine):
     producer, consumer = start_engine(role="kv_producer"), start_engine(role="kv_consumer")
     turns = (consumer, producer, producer, consumer)
     assert [engine.reused(PROMPT) for engine in turns] == [0, 0, 0, 5 * BLOCK]
+
+
+@pytest.mark.parametrize("own_cache", [False, True])
+def test_a_request_that_ends_before_its_lookup_begins_is_saved(start_engine, own_cache):
+    producer = start_engine(role="kv_producer", enable_prefix_caching=own_cache)
+    with held(Lookups, "_look_up"):
+        assert producer.reused(PROMPT) == 0
+        # No key can be derived from half a surrogate.
+        assert producer.reused(PROMPT, cache_salt="\ud800") == 0
+    assert start_engine().reused(PROMPT) == 5 * BLOCK
 
 
 def test_kv_stored_as_fp8_is_half_the_size_and_kept_apart(start_engine):
