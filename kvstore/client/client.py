@@ -22,6 +22,7 @@ from kvstore.client.as_buffers import as_buffers
 from kvstore.client.buffers import Buffers, StreamedBuffers
 from kvstore.client.cluster_view import ClusterView
 from kvstore.client.connection_pool import TRANSPORTS
+from kvstore.client.recent import Recent
 from kvstore.client.replica import Replica
 from kvstore.client.scatter_gather import ScatterGather
 from kvstore.client.scoring import Profile, Prompt, Score, describe, score
@@ -89,6 +90,7 @@ class Client:
     def __init__(self, view: ClusterView) -> None:
         self._view = view
         self._scatter_gather = ScatterGather(view)
+        self._last_profiles = Recent[Profile | None]()
         self._closer = weakref.finalize(self, view.close)
 
     def __enter__(self) -> Self:
@@ -280,16 +282,36 @@ class Client:
         salt: str | None = None,
         adapter: str | None = None,
         deadline_s: float | None = None,
-        every_part: bool = True,
     ) -> list[Score]:
-        """How soon each of the named replicas, or of all, would answer this prompt.
+        """How soon each of the named replicas, or of all, would answer this prompt."""
+        scored = self.score_with_profiles(
+            token_ids, replicas, salt=salt, adapter=adapter, deadline_s=deadline_s
+        )
+        return [each for each, _ in scored]
+
+    def score_with_profiles(
+        self,
+        token_ids: Any,
+        replicas: Sequence[str] | None = None,
+        *,
+        salt: str | None = None,
+        adapter: str | None = None,
+        deadline_s: float | None = None,
+        every_part: bool = True,
+    ) -> list[tuple[Score, Profile | None]]:
+        """As `score`, with the profile of each replica that is known.
 
         Without `every_part`, a block that is stored in several parts is judged by one of them.
         """
         locate = partial(self._scatter_gather.locate, deadline=self._deadline(deadline_s))
         if replicas is not None and not replicas:
             return []
-        return score(locate, Prompt(token_ids, salt, adapter), replicas or (), every_part)
+        names, prompt = replicas or (), Prompt(token_ids, salt, adapter)
+        # A router with several models asks about other replicas for each.
+        asked = repr(next(iter(names), None)).encode()
+        scored = score(locate, prompt, names, every_part, self._last_profiles.get(asked))
+        self._last_profiles.note(asked, next((each for _, each in scored if each), None))
+        return scored
 
     def _deadline(self, deadline_s: float | None, buffers: Buffers | None = None) -> Deadline:
         timeout_s = self._view.timeout_s

@@ -7,7 +7,7 @@ _MAX_ENTRIES = 1024
 
 
 class Recent(dict[bytes, T]):
-    """Holds only hints for eviction, so it has no lock: a race can at worst lose one."""
+    """Holds only hints, so it has no lock: a race can at worst lose one."""
 
     def note(self, key: bytes, value: T) -> None:
         if len(self) >= _MAX_ENTRIES:

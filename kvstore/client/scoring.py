@@ -1,7 +1,6 @@
 """For routers: where a prompt's prefix is, and how soon each replica would answer it."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -56,6 +55,21 @@ class Prompt(NamedTuple):
     adapter: str | None
 
 
+class _Answer:
+    """What the tier has said of one kind of keys."""
+
+    def __init__(self, located: pb.Located) -> None:
+        self.located = located
+        self._present = located.present + b"\0"
+        names = (each.name for each in located.profiles)
+        self._held_by_name = dict(zip(names, located.held, strict=False))
+
+    def leading_blocks(self, name: str, parts_per_block: int) -> tuple[int, int]:
+        """Returns where the replica's own blocks end, and where the tier's after those do."""
+        local = self._held_by_name.get(name, 0) // parts_per_block
+        return local, max(self._present.find(0, local * parts_per_block) // parts_per_block, local)
+
+
 def describe(name: str, space: Namespace | None, parts: Sequence[str]) -> pb.Profile:
     _check_names([name])
     profile = pb.Profile(name=name, parts=parts)
@@ -68,31 +82,45 @@ def describe(name: str, space: Namespace | None, parts: Sequence[str]) -> pb.Pro
 
 
 def score(
-    locate: Locator, prompt: Prompt, names: Sequence[str], every_part: bool = True
-) -> list[Score]:
-    """Returns a score for each named replica, or for every live one if `names` is empty."""
+    locate: Locator,
+    prompt: Prompt,
+    names: Sequence[str],
+    every_part: bool = True,
+    expected: Profile | None = None,
+) -> list[tuple[Score, Profile | None]]:
+    """Scores each named replica, or every live one if `names` is empty.
+
+    Keys depend on a replica's profile. So it takes a round trip to learn the profiles and one for
+    each kind of keys, or a single one if all replicas derive their keys as `expected` did.
+    """
     _check_names(names)
     tokens = len(prompt.token_ids)
-    scores = {name: Score(name, False, 0, 0, tokens, 0.0) for name in names}
-    names_by_namespace = defaultdict(list)
-    for message in locate([], names).profiles:
-        profile = Profile.of(message)
-        scores[profile.name] = _estimate(message, tokens, 0, 0)
-        names_by_namespace[profile.space, profile.parts].append(profile.name)
-    for (space, parts), group in names_by_namespace.items():
-        if not space:
-            continue
-        keys = space.keys(prompt.token_ids, prompt.salt, prompt.adapter)
-        parts_per_block = len(parts) if parts and every_part else 1
-        keys = keys[: MAX_KEYS_PER_CALL // parts_per_block]
-        pieces = part_keys(keys, parts) if every_part else _one_part_each(keys, parts)
-        located = locate(pieces, group)
-        for message, held in zip(located.profiles, located.held, strict=False):
-            local = held // parts_per_block
-            stored = (located.present + b"\0").find(0, local * parts_per_block) // parts_per_block
-            scores[message.name] = _estimate(
-                message, tokens, local * space.block_tokens, max(stored, local) * space.block_tokens
-            )
+
+    def parts_per_block(profile: Profile) -> int:
+        return len(profile.parts) if profile.parts and every_part else 1
+
+    def locate_as(profile: Profile | None) -> _Answer:
+        if not (profile and profile.space):
+            return _Answer(locate([], names))
+        keys = profile.space.keys(prompt.token_ids, prompt.salt, prompt.adapter)
+        keys = keys[: MAX_KEYS_PER_CALL // parts_per_block(profile)]
+        pieces = (part_keys if every_part else _one_part_each)(keys, profile.parts)
+        return _Answer(locate(pieces, names))
+
+    first = locate_as(expected)
+    answers = {(expected.space, expected.parts): first} if expected else {}
+    scores: dict[str, tuple[Score, Profile | None]] = {
+        name: (Score(name, False, 0, 0, tokens, 0.0), None) for name in names
+    }
+    for message in first.located.profiles:
+        profile, local_end, stored_end = Profile.of(message), 0, 0
+        if space := profile.space:
+            if (space, profile.parts) not in answers:
+                answers[space, profile.parts] = locate_as(profile)
+            answer = answers[space, profile.parts]
+            local, stored = answer.leading_blocks(profile.name, parts_per_block(profile))
+            local_end, stored_end = local * space.block_tokens, stored * space.block_tokens
+        scores[profile.name] = _estimate(message, tokens, local_end, stored_end), profile
     return [scores[name] for name in names or sorted(scores)]
 
 

@@ -39,7 +39,7 @@ class Scorer:
     def score(self, tenant: str, prompt: Prompt, replicas: Sequence[str]) -> list[Score] | None:
         """Returns None while another call is connecting, in which case the router asks again."""
         locate = self._locator(tenant)
-        return score(locate, prompt, replicas) if locate else None
+        return [each for each, _ in score(locate, prompt, replicas)] if locate else None
 
     def _locator(self, name: str) -> Locator | None:
         if not self._cluster_address:

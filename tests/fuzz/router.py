@@ -48,11 +48,11 @@ def fuzz_request_body(draw):
 
     def score(token_ids, names, salt, **_):
         SPACE.keys(token_ids, salt)
-        return [kvstore.Score("w", True, 0, 0, len(token_ids), 0)]
+        return [(kvstore.Score("w", True, 0, 0, len(token_ids), 0), PROFILE)]
 
     replica = Replica("http://replica.invalid")
     replica.name, replica.base_model, replica._healthy = "w", "m", True
-    cache = SimpleNamespace(score=score, replicas=lambda **_: [PROFILE])
+    cache = SimpleNamespace(score_with_profiles=score)
 
     async def route():
         with closing(Scoring(cache, SimpleNamespace(post=post), Metrics())) as scoring:

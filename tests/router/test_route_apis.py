@@ -2,7 +2,6 @@
 
 import json
 from contextlib import closing
-from functools import partial
 
 import numpy as np
 import pytest
@@ -144,10 +143,13 @@ def test_a_block_is_scored_by_one_of_its_parts_and_a_part_that_nobody_saves_is_n
         reports.flush()
         assert put(site.cache, part_keys(space.keys(whole)[:8], parts), KIB)
         assert put(site.cache, part_keys(space.keys(lacking), parts[:2]), KIB)
-        score = partial(site.cache.score, replicas=["in parts"])
-        assert score(whole, every_part=False)[0][2:5] == score(whole)[0][2:5] == (64, 64, 32)
-        assert score(lacking, every_part=False)[0].tier_tokens == 32
-        assert score(lacking)[0].tier_tokens == 0
+
+        def score(tokens, every_part):
+            return site.cache.score_with_profiles(tokens, ["in parts"], every_part=every_part)[0][0]
+
+        assert score(whole, False)[2:5] == score(whole, True)[2:5] == (64, 64, 32)
+        assert score(lacking, False).tier_tokens == 32
+        assert score(lacking, True).tier_tokens == 0
 
 
 def test_tokens_give_the_same_keys_in_the_array_that_the_proxy_reads_them_into():

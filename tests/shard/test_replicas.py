@@ -1,6 +1,7 @@
 """Replicas' reports and routers' scores, on real shards."""
 
 import signal
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import grpc
@@ -8,6 +9,7 @@ import pytest
 
 import kvstore
 from kvstore.client import replica as reporting
+from kvstore.client.scatter_gather import ScatterGather
 from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.keys import part_keys
 from kvstore.local import Worker, await_written
@@ -76,6 +78,28 @@ def test_a_score_has_what_is_local_what_is_in_the_tier_and_the_time(start_cluste
         }
         a.drop(KEYS[6:10]).result()
         assert cache.score(TOKENS, ["a"])[0][2:5] == (24, 0, 139)
+
+
+def test_a_score_takes_one_round_trip_until_a_replica_derives_other_keys(shard):
+    other = kvstore.Namespace("model", "other weights", "layout", block_tokens=8)
+    locate = ScatterGather.locate
+
+    def scored():
+        with patch.object(ScatterGather, "locate", autospec=True, side_effect=locate) as calls:
+            return [each.local_tokens for each in cache.score(TOKENS, ["a", "b"])], calls.call_count
+
+    def holding(name, space, blocks):
+        replica = stack.enter_context(cache.replica(name, space))
+        replica.use(space.keys(TOKENS)[:blocks]).result()
+
+    with kvstore.connect(shard.address, timeout_s=10) as cache, ExitStack() as stack:
+        holding("a", SPACE, 10)
+        holding("b", SPACE, 5)
+        assert [scored(), scored()] == [([40, 20], 2), ([40, 20], 1)]
+        holding("a", other, 3)
+        assert scored() == ([24, 20], 2)
+        holding("b", other, 2)
+        assert scored() == ([24, 16], 1)
 
 
 def test_a_replica_that_is_killed_stops_counting(shard):

@@ -170,13 +170,13 @@ def test_routing(fleet, proxies):
 @pytest.mark.parametrize("turn", [agents.chat_turn, agents.responses_turn, agents.messages_turn])
 def test_an_agent_stays_where_its_prefix_is(fleet, proxies, turn, monkeypatch):
     """It begins behind a proxy of one server, so the others can learn only from the tier."""
-    score, scored = fleet.cache.score, []
+    score, original, scored = fleet.cache.score, fleet.cache.score_with_profiles, []
 
     def record(token_ids, *arguments, **settings):
         scored.append(token_ids)
-        return score(token_ids, *arguments, **settings)
+        return original(token_ids, *arguments, **settings)
 
-    monkeypatch.setattr(fleet.cache, "score", record)
+    monkeypatch.setattr(fleet.cache, "score_with_profiles", record)
     for name, home in zip("ab", fleet.servers, strict=True):
         history = [{"role": "user", "content": f"{turn.__name__} {name}" + " rain" * 140}]
         with proxy_on_a_thread(fleet.cache, [home]) as port:

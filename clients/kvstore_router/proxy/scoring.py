@@ -103,15 +103,12 @@ class Scoring:
         self, token_ids: TokenIds, salt: str | None, names: dict[Replica, str]
     ) -> tuple[dict[Replica, Fit], int]:
         # With eight KV heads, the keys of every part would take longer than all else in routing.
-        scores = self._cache.score(
+        scored = self._cache.score_with_profiles(
             token_ids, list(names.values()), salt=salt, deadline_s=SCORE_S, every_part=False
         )
-        if not any(score.known for score in scores):
-            return {}, 0
-        profiles = {profile.name: profile for profile in self._cache.replicas(deadline_s=SCORE_S)}
         fits, block_tokens = {}, 0
-        for replica, score in zip(names, scores, strict=True):
-            if score.known and (profile := profiles.get(score.replica)) and profile.space:
+        for replica, (score, profile) in zip(names, scored, strict=True):
+            if profile and profile.space:
                 block_tokens = max(block_tokens, profile.space.block_tokens)
                 fits[replica] = _fit(score, profile)
         return fits, block_tokens
