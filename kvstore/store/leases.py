@@ -1,13 +1,15 @@
 """What the memory tier hands out: leases for reading, and reservations for writing."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Flag, auto
 from typing import NamedTuple
 
 from kvstore.base.arrays import Extents, Numbers
 from kvstore.base.labels import Marks
+from kvstore.base.limits import MAX_LEASE_S
 from kvstore.base.prompts import Prompt
-from kvstore.eviction.policy import Cause, Offer
+from kvstore.eviction.policy import Cause, Offer, Policy
 
 
 class SizeMismatchError(ValueError):
@@ -47,12 +49,57 @@ class LeasePurpose(Flag):
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """Keeps blocks from eviction until it is released or expires. Only `MemoryTier` makes one."""
+    """Keeps blocks from eviction until it is released or expires."""
 
     slots: list[int]
     ends_at: float
     purpose: LeasePurpose = LeasePurpose.CLIENT
     size_bytes: int = 0
+
+
+class LeaseTable:
+    """The valid leases, whose blocks the policy pins. `MemoryTier` calls it under its lock."""
+
+    def __init__(self, policy: Policy, clock: Callable[[], float]) -> None:
+        self.expired_client_leases = 0
+        self._policy = policy
+        self._clock = clock
+        self._valid: set[Lease] = set()
+
+    def __contains__(self, lease: Lease) -> bool:
+        return lease in self._valid
+
+    def __iter__(self) -> Iterator[Lease]:
+        return iter(self._valid)
+
+    def __len__(self) -> int:
+        return len(self._valid)
+
+    def start(
+        self, slots: list[int], lease_s: float, purpose: LeasePurpose, size_bytes: int
+    ) -> Lease:
+        lease = Lease(slots, self._clock() + min(lease_s, MAX_LEASE_S), purpose, size_bytes)
+        self.resume(lease)
+        return lease
+
+    def resume(self, lease: Lease) -> None:
+        """Makes a lease valid. None of its blocks may have left since it was started."""
+        self._policy.pin(lease.slots)
+        self._valid.add(lease)
+
+    def end(self, lease: Lease) -> bool:
+        """Returns whether the lease was still valid."""
+        if lease not in self._valid:
+            return False
+        self._valid.remove(lease)
+        self._policy.unpin(lease.slots)
+        return True
+
+    def expire(self) -> None:
+        now = self._clock()
+        for lease in [lease for lease in self._valid if lease.ends_at <= now]:
+            self.end(lease)
+            self.expired_client_leases += not lease.purpose
 
 
 @dataclass(eq=False, slots=True)

@@ -1,25 +1,31 @@
-"""The blocks of one arena: what is stored, leased and reserved, and what makes room."""
+"""The operations on one arena: leases for readers, and reservations for writers."""
 
-import math
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import groupby, islice
 
 import numpy as np
 
-from kvstore.base.arrays import KEY, Flags, Numbers, Runs, widened
+from kvstore.base.arrays import KEY, Flags, Numbers, Runs
 from kvstore.base.background import in_steps
-from kvstore.base.key_index import KeyIndex
-from kvstore.base.labels import ANY_MODEL, MARK_FIELDS, MARKS, Marks, Retention
-from kvstore.base.limits import MAX_BLOCKS, MAX_LEASE_S
+from kvstore.base.labels import MARK_FIELDS, Retention
+from kvstore.base.limits import MAX_BLOCKS
 from kvstore.base.prompts import Prompt
 from kvstore.eviction.policy import Arrival, Cause, Offer, Policy, Use, has_room
-from kvstore.store.allocator import ArenaAllocator, aligned
+from kvstore.store.allocator import aligned
 from kvstore.store.by_value import keys_by_value
-from kvstore.store.leases import Lease, LeasedRead, LeasePurpose, PutUse, Reservation, check_sizes
+from kvstore.store.leases import (
+    Lease,
+    LeasedRead,
+    LeasePurpose,
+    LeaseTable,
+    PutUse,
+    Reservation,
+    check_sizes,
+)
+from kvstore.store.memory_blocks import MemoryBlocks
 from kvstore.store.model_space import SpaceByModel, sample_slots, space_by_model
 from kvstore.store.segment import Headers
 from kvstore.wire import shard_pb2 as pb
@@ -38,8 +44,8 @@ class MemoryTier:
     - The prefetcher calls `begin_promotion`, and then `finish_promotion`.
     - A copy to a lower tier or another shard calls `lease_for_copy`, and then `end_lease`.
 
-    One lock guards the index, the allocator, the eviction policy, the leases and the counters. No
-    I/O is done and no other lock is taken while it is held.
+    One lock guards the blocks, the eviction policy, the leases and the counters. No I/O is done
+    and no other lock is taken while it is held.
     """
 
     def __init__(
@@ -51,23 +57,14 @@ class MemoryTier:
         retention: Retention | None = None,
     ) -> None:
         self._retention = retention or Retention()
-        self._marks_by_slot: Marks = np.zeros(1, MARKS)
-        self._kept_by_slot: Flags = np.zeros(1, np.bool_)
-        self.kept_bytes = 0
-        # A cold block was promoted as part of a scan and has not been read yet. Its first read does
-        # not raise its rank, so a scan cannot push out the blocks that are used often.
-        self._cold_by_slot: Flags = np.zeros(1, np.bool_)
-        self._has_promoted = False
         self._policy = policy
-        self._clock = clock
-        self._max_blocks = max_blocks
         self._lock = threading.Lock()
-        self._index = KeyIndex()
-        self._allocator = ArenaAllocator(capacity_bytes)
-        self._leases: set[Lease] = set()
+        self._blocks = MemoryBlocks(capacity_bytes, max_blocks, policy, self._retention)
+        self._index, self._allocator = self._blocks.index, self._blocks.allocator
+        self._leases = LeaseTable(policy, clock)
+        self._has_promoted = False
         self._reservations: set[Reservation] = set()
         self._aborted: set[Reservation] = set()  # those of the above that await `free_aborted`
-        self._payload_bytes = 0
         self._reserved_bytes = 0
         self._counts: Counter[str] = Counter()  # by field of PoolStatus
 
@@ -78,6 +75,10 @@ class MemoryTier:
     @property
     def free_bytes(self) -> int:
         return self._allocator.space.free_bytes
+
+    @property
+    def kept_bytes(self) -> int:
+        return self._blocks.kept_bytes
 
     def lookup(self, keys: bytes) -> int:
         """Returns how many leading blocks are in memory. That is not a use of them."""
@@ -105,7 +106,7 @@ class MemoryTier:
             lease = self._start_lease(slots, lease_s)
             cold = None
             if self._has_promoted:
-                cold, self._cold_by_slot[slots] = self._cold_by_slot[slots], False
+                cold, self._blocks.cold_by_slot[slots] = self._blocks.cold_by_slot[slots], False
             if reported:
                 self._policy.touch(lease.slots if cold is None else slots[~cold].tolist())
             else:
@@ -118,7 +119,7 @@ class MemoryTier:
         If it was not, the memory may have been reused during the copy, and the read is a miss.
         """
         with self._lock:
-            lease_valid = self._end_lease(read.lease)
+            lease_valid = self._leases.end(read.lease)
             if lease_valid and delivered:
                 self._counts["get_hit_blocks"] += len(read.lease.slots)
                 self._counts["read_bytes"] += read.payload_bytes
@@ -145,7 +146,7 @@ class MemoryTier:
         take at most half of the arena together, and the put is `capped` if that left blocks out.
         """
         with self._lock:
-            self._expire_leases()
+            self._leases.expire()
             found = self._find(keys)
             absent = found == 0 if stored_below is None else (found == 0) & ~stored_below
             missing = absent.nonzero()[0]
@@ -162,9 +163,9 @@ class MemoryTier:
             room_bytes = self._allocator.capacity_bytes - self._reserved_bytes
             in_memory = np.where(found, self._allocator.size_by_slot[found], sizes * absent)
             needed_bytes = in_memory.cumsum()[missing]
-            if self.kept_bytes:
-                own_bytes = self._allocator.size_by_slot[found[self._kept_by_slot[found]]].sum()
-                room_bytes -= self.kept_bytes - own_bytes
+            if self._blocks.kept_bytes:
+                own = found[self._blocks.kept_by_slot[found]]
+                room_bytes -= self._blocks.kept_bytes - self._allocator.size_by_slot[own].sum()
             if len(missing) and len(self._leases) > 1:
                 room_bytes -= self._leased_bytes(lease, revocable, room_bytes - needed_bytes[-1])
             fitting = missing[needed_bytes <= room_bytes]
@@ -192,8 +193,8 @@ class MemoryTier:
             # The parent is looked up again because the lease may have expired. That is done before
             # publishing, so that no block can become its own parent.
             parent = self._index.find(reservation.parent) if reservation.parent else [0]
-            bytes_before = self._payload_bytes
-            won = self._publish(reservation, np.ones(len(reservation.slots), np.bool_))
+            bytes_before = self._blocks.payload_bytes
+            won = self._blocks.publish(reservation, np.ones(len(reservation.slots), np.bool_))
             new = reservation.slots[won]
 
             chain = self._index.find(reservation.keys)
@@ -214,11 +215,11 @@ class MemoryTier:
             # Blocks from another shard come most valuable first. While there is room, pinning and
             # unpinning them without a touch ranks them below the ones that came earlier.
             if reservation.ranked and self.free_bytes > 2 * reservation.payload_bytes:
-                self._end_lease(self._start_lease(new, 0))
+                self._leases.end(self._start_lease(new, 0))
             else:
                 self._policy.touch(chain[chain != 0].tolist())
 
-            self._counts["written_bytes"] += self._payload_bytes - bytes_before
+            self._counts["written_bytes"] += self._blocks.payload_bytes - bytes_before
             self._counts["stored_blocks"] += len(new)
             self._counts["duplicate_blocks"] += len(won) - len(new)
             self._counts["declined_blocks"] += reservation.declined_blocks
@@ -231,7 +232,7 @@ class MemoryTier:
     def abort(self, reservation: Reservation) -> None:
         """Gives a reservation up. Its memory stays out of use until `free_aborted`."""
         with self._lock:
-            self._end_lease(reservation.lease)
+            self._leases.end(reservation.lease)
             self._aborted.add(reservation)
             self._counts["aborted_reservations"] += 1
 
@@ -240,7 +241,7 @@ class MemoryTier:
         with self._lock:
             self._aborted.remove(reservation)
             self._end_reservation(reservation)
-            self._free(reservation.slots)
+            self._blocks.free(reservation.slots)
 
     def count(self, **amounts: int) -> None:
         """Adds to the counters of `PoolStatus` that only the caller can know, by field name."""
@@ -259,7 +260,7 @@ class MemoryTier:
     def runs(self, keys: bytes) -> Runs:
         """Returns each block's run, or 0 if it has none or is not in memory."""
         with self._lock:
-            return self._marks_by_slot["run"][self._index.find(keys)]
+            return self._blocks.marks_by_slot["run"][self._index.find(keys)]
 
     def ranked(self) -> Iterator[bytes]:
         """Yields every key in memory in batches, with the most valuable first."""
@@ -282,7 +283,7 @@ class MemoryTier:
         Returns which of them are in memory.
         """
         with self._lock:
-            self._keep(np.unique((slots := self._find(keys))[slots != 0]), kept)
+            self._blocks.keep(np.unique((slots := self._find(keys))[slots != 0]), kept)
             return slots.astype(np.bool_)
 
     def note_use(self, use: Use) -> Flags:
@@ -310,7 +311,7 @@ class MemoryTier:
         for step in in_steps(self._index.end_slot):
             with self._lock:
                 slots = self._index.published_slots(step)
-                self._remove(slots[self._retention.is_dead(self._marks_by_slot.take(slots))])
+                self._remove(slots[self._retention.is_dead(self._blocks.marks_by_slot.take(slots))])
 
     def begin_promotion(
         self, keys: bytes, sizes: Numbers, revocable: LeasePurpose
@@ -320,7 +321,7 @@ class MemoryTier:
         Leases whose purpose is in `revocable` may be ended to make that room.
         """
         with self._lock:
-            self._expire_leases()
+            self._leases.expire()
             room_bytes = self._allocator.capacity_bytes - self._reserved_bytes
             positions = (sizes.cumsum() <= room_bytes).nonzero()[0]
             slots = self._allocate(np.frombuffer(keys, KEY)[positions], sizes[positions], revocable)
@@ -335,9 +336,9 @@ class MemoryTier:
         """Publishes the `intact` blocks, and returns a lease that keeps them for their reader."""
         with self._lock:
             self._end_reservation(reservation)
-            won = self._publish(reservation, intact)
+            won = self._blocks.publish(reservation, intact)
             new = reservation.slots[won]
-            self._cold_by_slot[new] = cold[won]
+            self._blocks.cold_by_slot[new] = cold[won]
             self._has_promoted = True
             arrival = Arrival(self._index.keys_of(new), Cause.MOVED)
             self._policy.admit(new.tolist(), [0] * len(new), arrival)
@@ -353,7 +354,7 @@ class MemoryTier:
             found = self._index.find(headers["key"].tobytes())
             slots = found[found != 0]
             headers["size"] = self._allocator.size_by_slot[found]
-            headers[MARK_FIELDS] = self._marks_by_slot[found]
+            headers[MARK_FIELDS] = self._blocks.marks_by_slot[found]
             lease = self._start_lease(slots, lease_s, LeasePurpose.WRITE_BEHIND)
             return LeasedRead(lease, self._allocator.extents(slots), int(headers["size"].sum()))
 
@@ -364,7 +365,7 @@ class MemoryTier:
     def end_lease(self, lease: Lease) -> None:
         """Ends a lease from `finish_promotion` or `lease_for_copy`."""
         with self._lock:
-            self._end_lease(lease)
+            self._leases.end(lease)
 
     def detach(self, keys: bytes) -> None:
         """Notes that a lower tier has these blocks, so they may go before their children."""
@@ -374,35 +375,40 @@ class MemoryTier:
 
     def status(self) -> pb.PoolStatus:
         with self._lock:
-            self._expire_leases()
+            self._leases.expire()
             return pb.PoolStatus(
                 capacity_bytes=self._allocator.capacity_bytes,
                 free_bytes=self._allocator.space.free_bytes,
                 used_bytes=self._allocator.used_bytes,
-                payload_bytes=self._payload_bytes,
+                payload_bytes=self._blocks.payload_bytes,
                 reserved_bytes=self._reserved_bytes,
                 blocks=self._index.published,
                 leases=sum(not lease.purpose for lease in self._leases),
                 reservations=len(self._reservations) - len(self._aborted),
+                evicted_blocks=self._blocks.evicted_blocks,
+                expired_leases=self._leases.expired_client_leases,
                 **self._counts,
             )
 
     def space_by_model(self) -> SpaceByModel:
         with self._lock:
-            slots = sample_slots(min(self._index.end_slot, len(self._marks_by_slot)))
+            slots = sample_slots(min(self._index.end_slot, len(self._blocks.marks_by_slot)))
             slots = slots[self._index.is_published(slots)]
-            labels, sizes = self._marks_by_slot["label"][slots], self._allocator.size_by_slot[slots]
-        return space_by_model(labels, sizes, self._payload_bytes)
+            labels = self._blocks.marks_by_slot["label"][slots]
+            sizes = self._allocator.size_by_slot[slots]
+        return space_by_model(labels, sizes, self._blocks.payload_bytes)
 
     def check(self) -> None:
         """Asserts the invariants, in time that grows with the number of blocks."""
         with self._lock:
             allocator, stored = self._allocator, self._index.published_slots()
             live = np.concatenate([stored, *(each.slots for each in self._reservations)])
-            assert len(set(live.tolist())) == len(live) == self._index.claimed <= self._max_blocks
+            assert len(set(live.tolist())) == len(live) == self._index.claimed
+            assert len(live) <= self._blocks.max_blocks
             assert len(stored) == self._index.published
-            assert allocator.size_by_slot[stored].sum() == self._payload_bytes
-            assert allocator.size_by_slot[live].sum() == self._payload_bytes + self._reserved_bytes
+            assert allocator.size_by_slot[stored].sum() == self._blocks.payload_bytes
+            live_bytes = self._blocks.payload_bytes + self._reserved_bytes
+            assert allocator.size_by_slot[live].sum() == live_bytes
             assert allocator.space.free_bytes + allocator.used_bytes == allocator.capacity_bytes
             assert {slot for each in self._leases for slot in each.slots} <= set(stored.tolist())
             used = [
@@ -418,23 +424,17 @@ class MemoryTier:
         """Returns the keys' slots. Dead blocks that the sweep has not reached are removed now."""
         slots = self._index.find(keys)
         if self._retention.must_hide:
-            dead = self._retention.is_dead(self._marks_by_slot.take(slots)) & (slots != 0)
+            dead = self._retention.is_dead(self._blocks.marks_by_slot.take(slots)) & (slots != 0)
             self._remove(np.unique(slots[dead]))
             slots[dead] = 0
         return slots
-
-    def _keep(self, slots: Numbers, kept: bool) -> None:
-        slots = slots[self._kept_by_slot[slots] != kept]
-        self._kept_by_slot[slots] = kept
-        self.kept_bytes += int(self._allocator.size_by_slot[slots].sum()) * (1 if kept else -1)
-        (self._policy.pin if kept else self._policy.unpin)(slots.tolist())
 
     def _count_worth_room(self, sizes: Numbers, offer: Offer) -> int:
         """Evicts only what is worth less than a put's blocks, and returns how many then fit."""
         if not (len(sizes) and (victims := self._policy.lesser_than(offer))):
             return len(sizes)
         needed_bytes = aligned(sizes).cumsum()
-        self._evict(int(needed_bytes[-1]) - self.free_bytes, victims=victims)
+        self._blocks.evict(int(needed_bytes[-1]) - self.free_bytes, victims=victims)
         return int(needed_bytes.searchsorted(self.free_bytes, "right"))
 
     def _count_within_cap(self, sizes: Numbers, client: int) -> int:
@@ -459,29 +459,6 @@ class MemoryTier:
     def _has_room(self) -> bool:
         return has_room(self.free_bytes, self.capacity_bytes)
 
-    def _publish(self, reservation: Reservation, intact: Flags) -> Flags:
-        """Returns which reserved blocks became visible, and frees the others."""
-        slots, marks, won = reservation.slots, reservation.marks, intact.copy()
-        if marks is None:
-            marks = np.zeros(len(slots), MARKS)
-            marks["label"] = self._retention.label(ANY_MODEL)
-        self._retention.note(marks)
-        if self._retention.may_be_dead:
-            won &= ~self._retention.is_dead(marks)
-        won[won] = self._index.publish(slots[won])
-        lost_bytes = 0
-        if np.count_nonzero(won) < len(won):
-            lost_bytes = int(self._allocator.size_by_slot[slots[~won]].sum())
-            self._free(slots[~won])
-        self._payload_bytes += reservation.payload_bytes - lost_bytes
-        if (highest := int(slots.max(initial=0))) >= len(self._marks_by_slot):
-            self._marks_by_slot = widened(self._marks_by_slot, highest)
-            self._cold_by_slot = widened(self._cold_by_slot, highest)
-            self._kept_by_slot = widened(self._kept_by_slot, highest)
-        self._marks_by_slot.put(slots, marks)
-        self._cold_by_slot[slots] = False
-        return won
-
     def _remove(self, slots: Numbers) -> None:
         """Removes blocks even if they are leased.
 
@@ -491,17 +468,11 @@ class MemoryTier:
             return
         gone = set(listed := slots.tolist())
         for lease in [lease for lease in self._leases if not gone.isdisjoint(lease.slots)]:
-            self._end_lease(lease)
-        self._keep(slots, False)
+            self._leases.end(lease)
+        self._blocks.keep(slots, False)
         self._policy.discard(listed)
         self._counts["removed_blocks"] += len(slots)
-        self._unpublish(slots)
-
-    def _unpublish(self, slots: Numbers) -> None:
-        self._retention.note_gone(self._index.keys_of(slots), self._marks_by_slot.take(slots))
-        self._payload_bytes -= int(self._allocator.size_by_slot[slots].sum())
-        self._index.remove(slots)
-        self._free(slots)
+        self._blocks.unpublish(slots)
 
     def _start_reservation(
         self, keys: bytes, parent: bytes, lease: Lease, wanted: Numbers, slots: Numbers
@@ -521,30 +492,13 @@ class MemoryTier:
     def _start_lease(
         self, slots: Numbers, lease_s: float, purpose: LeasePurpose = LeasePurpose.CLIENT
     ) -> Lease:
-        ends_at = self._clock() + min(lease_s, MAX_LEASE_S)
         size_bytes = self._allocator.size_by_slot[slots].sum() if len(slots) else 0
-        lease = Lease(slots.tolist(), ends_at, purpose, size_bytes)
-        self._policy.pin(lease.slots)
-        self._leases.add(lease)
-        return lease
-
-    def _end_lease(self, lease: Lease) -> bool:
-        if lease not in self._leases:
-            return False
-        self._leases.remove(lease)
-        self._policy.unpin(lease.slots)
-        return True
-
-    def _expire_leases(self) -> None:
-        now = self._clock()
-        for lease in [lease for lease in self._leases if lease.ends_at <= now]:
-            self._end_lease(lease)
-            self._counts["expired_leases"] += not lease.purpose
+        return self._leases.start(slots.tolist(), lease_s, purpose, size_bytes)
 
     def _end_reservation(self, reservation: Reservation) -> None:
         self._reservations.remove(reservation)
         self._reserved_bytes -= reservation.payload_bytes
-        self._end_lease(reservation.lease)
+        self._leases.end(reservation.lease)
 
     def _allocate(self, keys: np.ndarray, sizes: Numbers, revocable: LeasePurpose) -> Numbers:
         """Returns slots with room for as many leading keys as eviction can make room for.
@@ -552,7 +506,7 @@ class MemoryTier:
         If evicting unleased blocks is not enough, it revokes the `revocable` leases and tries
         again.
         """
-        slots = self._allocate_unleased(keys, sizes)
+        slots = self._blocks.allocate(keys, sizes)
         if len(slots) == len(keys):
             return slots
         revoked = {
@@ -563,61 +517,10 @@ class MemoryTier:
         if not revoked:
             return slots
         for lease in revoked:
-            self._end_lease(lease)
-        more = self._allocate_unleased(keys[len(slots) :], sizes[len(slots) :])
+            self._leases.end(lease)
+        more = self._blocks.allocate(keys[len(slots) :], sizes[len(slots) :])
         for lease, leased_keys in revoked.items():
             # A lease that lost none of its blocks becomes valid again.
             if self._index.find(leased_keys).all():
-                self._policy.pin(lease.slots)
-                self._leases.add(lease)
+                self._leases.resume(lease)
         return np.concatenate((slots, more))
-
-    def _allocate_unleased(self, keys: np.ndarray, sizes: Numbers) -> Numbers:
-        if (excess := self._index.claimed + len(keys) - self._max_blocks) > 0:
-            self._evict(max_blocks=excess)
-        self._evict(int(aligned(sizes).sum()) - self._allocator.space.free_bytes)
-        slots = self._index.claim(keys[: self._max_blocks - self._index.claimed])
-
-        allocated = 0
-        for size_bytes, run in groupby(sizes[: len(slots)].tolist()):
-            end = allocated + len(list(run))
-            allocated += self._allocate_run(slots[allocated:end], size_bytes)
-            if allocated < end:
-                break
-        self._index.recycle(slots[allocated:])
-        return slots[:allocated]
-
-    def _allocate_run(self, slots: Numbers, size_bytes: int) -> int:
-        allocated = evicted_bytes = 0
-        while (
-            allocated := allocated + self._allocator.allocate(slots[allocated:], size_bytes)
-        ) < len(slots):
-            # The free space is too fragmented. Evicting in growing steps keeps the tries few.
-            if not (freed_bytes := self._evict(max(evicted_bytes // 8, 1))):
-                break
-            evicted_bytes += freed_bytes
-        return allocated
-
-    def _evict(
-        self,
-        wanted_bytes: float = math.inf,
-        max_blocks: int = MAX_BLOCKS,
-        victims: Iterator[int] | None = None,
-    ) -> int:
-        if wanted_bytes <= 0:
-            return 0
-        room_by_slot = self._allocator.room_by_slot.data
-        evicted = []
-        freed_bytes = 0
-        for slot in islice(victims or self._policy.victims(), max_blocks):
-            evicted.append(slot)
-            freed_bytes += room_by_slot[slot]
-            if freed_bytes >= wanted_bytes:
-                break
-        self._counts["evicted_blocks"] += len(evicted)
-        self._unpublish(np.array(evicted, np.int64))
-        return freed_bytes
-
-    def _free(self, slots: Numbers) -> None:
-        self._allocator.free(slots)
-        self._index.recycle(slots)
