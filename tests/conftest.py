@@ -1,6 +1,7 @@
 import gc
 from contextlib import ExitStack
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 
@@ -32,6 +33,15 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
     if item.get_closest_marker("rdma") and not has_rdma():
         pytest.skip("needs an active RDMA device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def patient_clients(request):
+    """On a busy host a healthy shard can seem late, and another would then serve its blocks."""
+    with ExitStack() as stack:
+        if not request.node.get_closest_marker("late_shards"):
+            stack.enter_context(patch("kvstore.client.cluster_view._MIN_WAIT_S", 1.0))
+        yield
 
 
 @pytest.fixture

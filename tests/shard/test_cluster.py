@@ -43,6 +43,7 @@ from support import (
 MEMORY = 32 * MIB
 # For a busy machine. What these tests must catch is a wait with no end.
 SLACK_S = 1.5
+pytestmark = pytest.mark.late_shards
 
 
 @pytest.fixture(scope="module")

@@ -26,6 +26,7 @@ from support import KIB, MIB, freeze, need, status, troubles, wait_until
 
 PROMPTS = [*(prompt_keys(8000, seed) for seed in range(12)), prompt_keys(100_000, "long")]
 PIECES = sum(map(len, PROMPTS))
+pytestmark = pytest.mark.late_shards
 
 
 @pytest.fixture(scope="module")
