@@ -325,12 +325,15 @@ def test_a_budget_refills_evenly_to_one_day_and_ignores_a_clock_set_back():
     assert left == [0, 0, 600, 2400]
 
 
-@pytest.mark.parametrize("error", [OSError(errno.EMFILE, "Too many open files"), KeyError("a bug")])
+@pytest.mark.parametrize("error", [OSError(errno.EMFILE, "Too many open files"), KeyError])
 def test_a_passing_error_or_a_crashed_reader_is_a_miss_and_the_blocks_stay(tmp_path, error):
     with Rig(8 * MIB, open_disk(tmp_path)) as rig:
         rig.store(KEYS, BLOCK)
     with Rig(MIB, open_disk(tmp_path)) as rig:
-        with patch.object(DirectFile, "__init__", side_effect=error):
+        with (
+            patch.object(DirectFile, "__init__", side_effect=error),
+            patch("kvstore.base.background._RESTART_S", 0.001),
+        ):
             for _ in range(12):  # That is more often than there are readers.
                 assert rig.get(KEYS, BLOCK, max_wait_s=600) == 0
         assert (rig.get(KEYS, BLOCK), rig.status().damaged_blocks) == (len(KEYS), 0)
