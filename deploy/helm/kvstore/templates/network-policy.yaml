@@ -59,7 +59,7 @@ spec:
     {{- $scrapers }}
 {{- end }}
 
-{{- /* KV events hold the tokens of prompts, and none of their ports asks for a token. */}}
+{{- /* KV events hold the tokens of prompts, and their sockets have no authentication. */}}
 {{- if (.Values.bridge).enabled }}
 {{- include "kvstore.policy" (list . "bridge" "-bridge") }}
     - from: {{- $clients }}
