@@ -11,8 +11,8 @@ from kvstore.analysis.replicas import Fleet
 from kvstore.analysis.simulate import Simulation
 from kvstore.analysis.trace import Request
 from kvstore_loadtest.eviction.bench import own_workload
-from kvstore_loadtest.eviction.replay import RealTier
 from support import KIB, chain, command, put
+from trace_time import tier_in_trace_time
 
 SIX = Checkpoints(6)
 
@@ -57,7 +57,7 @@ def test_the_default_policy_beats_lru_on_one_shard_and_matches_it_in_a_cluster(s
 
 def test_a_real_shard_hits_as_the_simulator_says():
     simulation = Simulation(conversations(400), Fleet(), checkpoints=SIX)
-    with RealTier(1024, Fleet()) as tier:
+    with tier_in_trace_time(1024, Fleet()) as tier:
         real = simulation.run_hybrid_on(tier).token_hit_rate
     assert real == pytest.approx(simulation.run("placement", 1024).token_hit_rate, abs=0.01)
     assert 0 < real < simulation.run("placement", 100_000).token_hit_rate

@@ -20,10 +20,10 @@ from kvstore.eviction.hit_density import HitDensityPolicy
 from kvstore.eviction.policy import Arrival, Cause, Use
 from kvstore.store.memory_tier import MemoryTier
 from kvstore_loadtest.eviction.bench import fleets_for, own_workload
-from kvstore_loadtest.eviction.replay import RealTier
 from kvstore_loadtest.eviction.workloads import WORKLOADS
 from kvstore_loadtest.redis_server import redis_program
 from support import KIB, MIB, chain, command, need, ranking
+from trace_time import tier_in_trace_time
 
 LINES = ['{"input_length": 1000, "hash_ids": [7, 8]}', '{"input_length": 600, "hash_ids": [7, 9]}']
 TRACE = [Request(1000, [1, 2]), Request(600, [1, 3])]
@@ -171,7 +171,7 @@ def test_real_shards_give_the_simulators_hit_rate(fleet, shards):
     need(redis_program(), "redis-server")
     trace = own_workload("retrieval", 600)
     simulation = Simulation(trace, fleet := fleets_for(trace)[fleet], shards=shards)
-    with RealTier(500, fleet, shards, simulation.runs) as tier:
+    with tier_in_trace_time(500, fleet, shards, simulation.runs) as tier:
         real = simulation.run_on(tier)
     simulated, lru = (simulation.run(name, 500) for name in ("placement", "lru"))
     # Real shards share their evidence once a second, which is a large part of so short a replay.

@@ -22,9 +22,9 @@ from kvstore.eviction.traits import history_traits
 from kvstore.store.leases import PutUse
 from kvstore.store.memory_tier import MemoryTier
 from kvstore_loadtest.eviction.disk_budget import compare_on_budget
-from kvstore_loadtest.eviction.replay import RealTier
 from lower_tiers import Rig, open_disk
 from support import KIB, MIB, chain, checked_get, put, stop, wait_until
+from trace_time import tier_in_trace_time
 
 
 def agents(requests, gaps_s=(5, 80), sessions=24):
@@ -56,8 +56,9 @@ def test_it_beats_lru_and_arc_on_sessions_that_do_not_all_fit(shards):
 
 def test_a_real_shard_declines_as_the_simulator_does():
     simulation = Simulation(agents(600), Fleet())
-    with RealTier(400, Fleet(), speed=30) as tier:
+    with tier_in_trace_time(400, Fleet()) as tier:
         real = simulation.run_on(tier).token_hit_rate
+    assert real == pytest.approx(simulation.run("placement", 400).token_hit_rate, abs=0.01)
     assert real > simulation.run("lru", 400).token_hit_rate + 0.1
 
 

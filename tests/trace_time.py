@@ -1,0 +1,26 @@
+"""Real shards that live in a trace's time."""
+
+import os
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from unittest.mock import patch
+
+import numpy as np
+
+from kvstore_loadtest.eviction.replay import RealTier
+
+
+@contextmanager
+def tier_in_trace_time(*arguments):
+    """The policy learns from the gaps between prompts, which a busy host would stretch."""
+    folders = [str(Path(__file__).with_name("trace_clock")), os.environ.get("PYTHONPATH")]
+    with NamedTemporaryFile() as clock:
+        now_s = np.memmap(clock.name, np.float64, "w+", shape=1)
+        variables = {
+            "TRACE_CLOCK": clock.name,
+            "PYTHONPATH": os.pathsep.join(filter(None, folders)),
+        }
+        with patch.dict(os.environ, variables), RealTier(*arguments) as tier:
+            tier.wait_until = now_s.fill
+            yield tier
