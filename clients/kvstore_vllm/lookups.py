@@ -75,6 +75,8 @@ class Prefix:
     space: KeySpace
     # The keys that the engine's own cache holds.
     held: Container[bytes]
+    # How many leading blocks vLLM has found in its cache. `held` may lack some of them.
+    local_blocks: int = 0
     chain: Chain | None = None
     found: Found | None = None
     looked_up_at: float = 0.0
@@ -119,6 +121,19 @@ class Lookups:
     def look_up_anew(self, prefix: Prefix) -> None:
         prefix.found = None
         self.look_up(prefix)
+
+    def look_past(self, prefix: Prefix, local_tokens: int) -> None:
+        """Looks again if the last lookup stopped at a block that vLLM itself still has.
+
+        A block on its way back to the tier is neither `held` nor stored.
+        """
+        if prefix.state.must_save or not self._groups.is_dense:
+            return
+        prefix.local_blocks = local_tokens // self._groups.block_tokens
+        if (found := prefix.found) and found.blocks < prefix.local_blocks:
+            tier_has_seen_more = found.cause_of(prefix.local_blocks) not in (None, TokenCause.NEW)
+            if tier_has_seen_more:
+                self.look_up_anew(prefix)
 
     def end(self, prefix: Prefix) -> None:
         """A request that waited for no lookup may have ended before one, yet needs keys to save."""
@@ -175,7 +190,8 @@ class Lookups:
     def _find(self, prefix: Prefix, keys: list[bytes]) -> Found:
         # The tier may have a chain's tail and leave its head to this engine.
         held = () if prefix.state.must_save else prefix.held
-        first = len(list(takewhile(held.__contains__, keys)))
+        first = min(prefix.local_blocks, len(keys))
+        first += len(list(takewhile(held.__contains__, keys[first:])))
         parts = prefix.space.parts(self._groups.chained)
         pieces = part_keys(keys[first:], parts)
         # If the engine lacks one of its blocks after all, it has evicted that since.

@@ -144,8 +144,8 @@ class Engine:
         outruns_tier=False,
         **arguments,
     ):
-        """A real step takes longer than the tier's answer to a report. These take no time, so they
-        wait for that answer, unless `outruns_tier`.
+        """A real step outlasts the tier's answer to a report, and the copy of what is given back.
+        These steps take no time, so they wait for both, unless `outruns_tier`.
         """
         self._outruns_tier = outruns_tier
         config = engine_config(address, model, **arguments)
@@ -198,15 +198,16 @@ class Engine:
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
 
     def step(self):
-        step = self.scheduler.schedule()
-        planners = self.connector._scheduler._planners
-        if planners and planners.saves.tracker is not None and not self._outruns_tier:
-            planners.replica.flush()
+        # The queue's length decides which blocks go back, so it must not be sampled by the clock.
+        with patch("kvstore_vllm.scheduler._PACE_S", 0):
+            step = self.scheduler.schedule()
         for worker in self.workers:
             worker.prepare_pages(step)
             worker.hooks.pre_forward(step)
         names = list(step.num_scheduled_tokens)
         sampled = [self._forward(name, step.num_scheduled_tokens[name]) for name in names]
+        if not self._outruns_tier:
+            self._await_tier()
         output = runner_output(names, sampled)
         outputs = [copy(output) for _ in self.workers]
         for each, worker in zip(outputs, self.workers, strict=True):
@@ -258,6 +259,14 @@ class Engine:
         self.scheduler.shutdown()
         for worker in self.workers:
             worker.connector.shutdown()
+
+    def _await_tier(self):
+        planners = self.connector._scheduler._planners
+        if planners and planners.saves.tracker is not None:
+            planners.replica.flush()
+            for worker in self.workers:
+                for _, savings in ours(worker.connector)._worker._holding:
+                    assert all(saving.released.wait(30) for saving in savings)
 
     def _forward(self, name, count):
         stop, tokens = self.scheduler.requests[name].num_computed_tokens, self._tokens[name]

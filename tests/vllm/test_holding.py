@@ -9,6 +9,7 @@ from engine import BLOCK, BLOCK_BYTES, prompt
 
 import kvstore
 from kvstore.engine.paged import PagedKV
+from kvstore_vllm.lookups import Lookups
 from support import freeze, held, status, wait_until
 
 PAGES_PER_BLOCK = BLOCK // 16
@@ -68,21 +69,11 @@ def test_a_block_goes_back_to_the_tier_before_it_is_overwritten(
     assert engine.reused(first) == 6 * BLOCK
     empty(shard, first)
     for seed in range(1, 4):
-        request = engine.add(prompt(10 * BLOCK + 5, seed))
-        # A real step takes longer than the copy.
-        while not request.is_finished():
-            engine.step()
-            wait_until(lambda: all(s.released.is_set() for s in holding(engine)))
-    engine.run()
+        engine.reused(prompt(10 * BLOCK + 5, seed))
     assert engine.counts["returned_tokens"] >= 6 * BLOCK
     assert not engine.counts["overwritten_tokens"]
     assert status(shard).pool.recalled_blocks
     assert start_engine(shard.address).reused(first) == 6 * BLOCK
-
-
-def holding(engine):
-    jobs = [job for worker in engine.workers for job in worker.connector._worker._holding]
-    return [saving for _, savings in jobs for saving in savings]
 
 
 def test_a_load_continues_a_head_that_only_the_engine_has(start_caching, start_shard):
@@ -97,9 +88,24 @@ def test_a_load_continues_a_head_that_only_the_engine_has(start_caching, start_s
     assert engine.counts["hit_tokens"]
 
 
+def test_a_load_continues_a_head_that_is_on_its_way_back(start_caching, start_shard):
+    """Neither the tracker nor the tier has that head when the lookup runs, but vLLM does."""
+    shard, first = start_shard(64 * BLOCK_BYTES), prompt(16 * BLOCK + 5)
+    engine = start_caching(shard, max_num_batched_tokens=4096, outruns_tier=True)
+    engine.reused(first)
+    empty(shard, first)
+    engine.reused(prompt(9 * BLOCK + 5, seed=1))
+    with held(PagedKV, "gather") as is_copying:
+        with held(Lookups, "_find"):
+            request = engine.add(first)
+            engine.run(until=is_copying)
+        engine.run(until=request.is_finished)
+    assert engine.reused_by(request) == 16 * BLOCK
+
+
 def test_pages_on_their_way_back_are_not_reused(start_caching, start_engine, start_shard):
     shard, first = start_shard(64 * BLOCK_BYTES), prompt(6 * BLOCK + 5)
-    engine = start_caching(shard, max_num_batched_tokens=4096)
+    engine = start_caching(shard, max_num_batched_tokens=4096, outruns_tier=True)
     engine.reused(first)
     empty(shard, first)
     with held(PagedKV, "gather"), patch("kvstore.engine.cost_model.UNWEIGHED_SLACK_S", 0.2):
