@@ -96,6 +96,8 @@ def test_a_prefix_larger_than_the_arena_streams_in_and_out(start, transport, blo
     for first in range(0, 512, blocks_per_put):
         some = keys[first : first + blocks_per_put]
         assert put(cache, some, BLOCK, parent=keys[first - 1] if first else None) == len(some)
+    # A get that needs the room may evict the last blocks before they are written.
+    await_written(shard)
     assert cache.lookup(keys) == 512
     assert checked_get(cache, keys, BLOCK) == 512
     assert await_written(shard).dropped_blocks == status(shard).pool.dropped_blocks == 0

@@ -82,7 +82,8 @@ def test_all_that_a_request_stored_expires(start_engine, shard, kind):
 
 def test_a_block_that_is_given_back_keeps_its_expiry(start_engine, start_shard):
     shard = start_shard(64 * BLOCK_BYTES)
-    engine = start_engine(shard.address, **CACHING)
+    # Only a prompt's first step waits for blocks to be given back, so each prompt is one step.
+    engine = start_engine(shard.address, **CACHING | {"max_num_batched_tokens": 1024})
     engine.reused(TOKENS, kv_transfer_params={"kvstore_ttl_s": 602})
     assert command("purge", shard.address, "--all").returncode == 0
     time.sleep(0.11)
