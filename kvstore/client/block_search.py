@@ -52,7 +52,9 @@ class BlockSearch:
                 self._await_late_shards(first)
             if self.holders[first[0]] != NOT_FOUND:
                 self._ask_others(self._missing(), by_key_too=True)
-                self._await_late_shards(self._missing()[:1])
+                # Each late shard's answer may fill one gap, and leave the next to another's.
+                while self._await_late_shards(self._missing()[:1]):
+                    pass
         return self.holders
 
     def find_all(self, by_key_too: bool) -> Numbers:
@@ -94,14 +96,18 @@ class BlockSearch:
         for index in asked.keys() - answered:
             self._unanswered.setdefault(index, []).append(asked[index])
 
-    def _await_late_shards(self, needed: Numbers) -> None:
-        """Asks again each shard that did not answer about one of the `needed` blocks."""
+    def _await_late_shards(self, needed: Numbers) -> bool:
+        """Asks once more each shard that did not answer about one of the `needed` blocks.
+
+        Returns whether there was such a shard.
+        """
         asked = {}
         for index, parts in list(self._unanswered.items()):
             if np.isin(needed, positions := np.concatenate(parts)).any():
                 asked[index] = np.intersect1d(positions, self._missing())
                 del self._unanswered[index]
         self._probe(asked, counted=False, wait_s=self._deadline.silence_s)
+        return bool(asked)
 
     def _probe(self, asked: dict[int, Numbers], counted: bool, wait_s: float) -> set[int]:
         """Notes which blocks the shards have, and returns the shards that answered."""

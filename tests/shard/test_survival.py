@@ -65,6 +65,11 @@ def test_a_prompt_touches_as_many_shards_as_it_has_runs(eight, cache):
     assert shards_asked(lambda: cache.lookup(prompt_keys(512, "new"))) <= 4
 
 
+def test_a_lookup_waits_for_every_late_shard_that_its_prefix_needs(cache):
+    with patch.object(ShardClient, "is_late", True):
+        assert cache.lookup(PROMPTS[-1]) == len(PROMPTS[-1])
+
+
 @pytest.mark.parametrize(("put_as", "get_as"), [(bytes, None), (None, bytes)])
 def test_plain_bytes_and_keys_with_runs_find_each_others_blocks(cache, put_as, get_as):
     keys = prompt_keys(8000, put_as)
