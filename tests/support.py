@@ -113,10 +113,15 @@ def command(*arguments, **variables):
     return done
 
 
+def python_path_with(folder):
+    """A value for a child process's PYTHONPATH, which puts the folder before our own."""
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
 def script(path, *arguments):
     """The command that runs a file of the tests as a program, which can import their helpers."""
-    folders = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return ["env", f"PYTHONPATH={os.pathsep.join(folders)}", sys.executable, path, *arguments]
+    python_path = python_path_with(os.path.dirname(__file__))
+    return ["env", f"PYTHONPATH={python_path}", sys.executable, path, *arguments]
 
 
 def refusal(*flags):

@@ -1,4 +1,4 @@
-"""Real shards that live in a trace's time."""
+"""Real shards whose eviction policy goes by a trace's timestamps instead of the host's clock."""
 
 import os
 from contextlib import contextmanager
@@ -9,18 +9,16 @@ from unittest.mock import patch
 import numpy as np
 
 from kvstore_loadtest.eviction.replay import RealTier
+from support import python_path_with
 
 
 @contextmanager
 def tier_in_trace_time(*arguments):
     """The policy learns from the gaps between prompts, which a busy host would stretch."""
-    folders = [str(Path(__file__).with_name("trace_clock")), os.environ.get("PYTHONPATH")]
+    python_path = python_path_with(Path(__file__).with_name("trace_clock"))
     with NamedTemporaryFile() as clock:
         now_s = np.memmap(clock.name, np.float64, "w+", shape=1)
-        variables = {
-            "TRACE_CLOCK": clock.name,
-            "PYTHONPATH": os.pathsep.join(filter(None, folders)),
-        }
+        variables = {"TRACE_CLOCK": clock.name, "PYTHONPATH": python_path}
         with patch.dict(os.environ, variables), RealTier(*arguments) as tier:
             tier.wait_until = now_s.fill
             yield tier
