@@ -62,7 +62,7 @@ class LoadPlanner:
         may_gain = most_tokens > 0 and (state.may_load or needs_keys)
         if load.failed or not (may_gain or (needs_keys and state.must_save)):
             return 0
-        self._lookups.look_past(prefix, local_tokens)
+        self._lookups.skip_local_hit(prefix, local_tokens)
         if load.preemptions != request.num_preemptions:
             load.preemptions = request.num_preemptions
             self._lookups.look_up_anew(prefix)

@@ -122,10 +122,11 @@ class Lookups:
         prefix.found = None
         self.look_up(prefix)
 
-    def look_past(self, prefix: Prefix, local_tokens: int) -> None:
-        """Looks again if the last lookup stopped at a block that vLLM itself still has.
+    def skip_local_hit(self, prefix: Prefix, local_tokens: int) -> None:
+        """Makes lookups begin after vLLM's own hit, and repeats one that stopped inside that hit.
 
-        A block on its way back to the tier is neither `held` nor stored.
+        A block that is being saved before vLLM overwrites it has left `held`, and is not yet in
+        the tier. A lookup would stop there, although vLLM can still use the block.
         """
         if prefix.state.must_save or not self._groups.is_dense:
             return

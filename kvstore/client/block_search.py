@@ -52,7 +52,7 @@ class BlockSearch:
                 self._await_late_shards(first)
             if self.holders[first[0]] != NOT_FOUND:
                 self._ask_others(self._missing(), by_key_too=True)
-                # Each late shard's answer may fill one gap, and leave the next to another's.
+                # Once a late shard has answered, the next missing block may be on another late one.
                 while self._await_late_shards(self._missing()[:1]):
                     pass
         return self.holders

@@ -198,7 +198,8 @@ class Engine:
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
 
     def step(self):
-        # The queue's length decides which blocks go back, so it must not be sampled by the clock.
+        # The count of queued tokens decides which blocks are offered to the tier. The connector
+        # refreshes that count on a timer, so it is refreshed at every step here, to be repeatable.
         with patch("kvstore_vllm.scheduler._PACE_S", 0):
             step = self.scheduler.schedule()
         for worker in self.workers:
